@@ -1,0 +1,36 @@
+"""A fast CPU runtime for the expert layers of mixture-of-experts GGUF models."""
+
+from moe_cpu.architectures import ARCHITECTURES, Architecture
+from moe_cpu.errors import ModelError
+from moe_cpu.experts import Activation, Experts
+from moe_cpu.files.writer import write_gguf
+from moe_cpu.kernels import available_isas, supported_types
+from moe_cpu.layer import MoeLayer
+from moe_cpu.model import Model, load
+from moe_cpu.pool import ExpertPool, default_pool
+from moe_cpu.projection import Projection, matmul
+from moe_cpu.quantizers import quantize
+from moe_cpu.routing import Router
+from moe_cpu.tensor import Tensor
+
+__version__ = "0.1.0"
+__all__ = [
+    "ARCHITECTURES",
+    "Activation",
+    "Architecture",
+    "ExpertPool",
+    "Experts",
+    "Model",
+    "ModelError",
+    "MoeLayer",
+    "Projection",
+    "Router",
+    "Tensor",
+    "available_isas",
+    "default_pool",
+    "load",
+    "matmul",
+    "quantize",
+    "supported_types",
+    "write_gguf",
+]

@@ -1,0 +1,145 @@
+"""What each GGUF architecture's MoE block computes. A new architecture is one row."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The defaults describe Mixtral and Qwen3-MoE.
+
+    `reads` names the settings that the file's keys decide, out of "gating", "normalize" and
+    "scale". The field of that name is then the default, and a `gating` of None makes the key
+    required. Keys of other settings are ignored, as llama.cpp ignores them.
+    """
+
+    gating: str | None = "softmax"
+    normalize: bool = True
+    reads: tuple[str, ...] = ()
+    selection_bias: Literal["none", "optional", "required"] = "none"
+    selects_on_logits: bool = False
+    least_sum: float = 2.0**-14
+    # The clamped forms take their limits from the file, and are plain SwiGLU without any.
+    activation: str = "swiglu"
+    has_gate: bool = True
+    has_biases: bool = False
+    weights_input: bool = False
+    shared: Literal["none", "optional", "required", "gated"] = "none"
+    clamps_shared: bool = True
+    same_count_in_every_layer: bool = True
+    # Why `layer(x)` cannot be computed from x, where only `layer.experts` can run.
+    experts_only: str = ""
+
+
+_ALL = ("gating", "normalize", "scale")
+_MIXTRAL = Architecture()
+_UNNORMALIZED = Architecture(normalize=False)
+_QWEN_NEXT = Architecture(shared="gated")
+_GRANITE = Architecture(shared="optional")
+_DEEPSEEK = Architecture(None, False, _ALL, selection_bias="optional", shared="required")
+_DEEPSEEK2 = replace(_DEEPSEEK, gating="softmax")
+_GLM = replace(_DEEPSEEK, gating="sigmoid")
+_BIASED = replace(_DEEPSEEK, selection_bias="required")
+_BIASED_GLM = replace(_GLM, selection_bias="required")
+_MINIMAX = Architecture(None, reads=("gating",), selection_bias="required")
+_KIMI_K3 = replace(_BIASED, activation="situ", shared="optional")
+_INKLING = Architecture("sigmoid", True, ("scale",), "optional", least_sum=1e-20, activation="situ")
+_LATENT = Architecture(experts_only="its experts run between latent projections")
+
+ARCHITECTURES: dict[str, Architecture] = {
+    "afmoe": replace(_BIASED_GLM, shared="optional"),
+    "arctic": Architecture(experts_only="its experts and its dense FFN read different inputs"),
+    "bailingmoe": Architecture(normalize=False, reads=("normalize", "scale"), shared="required"),
+    "bailingmoe2": _DEEPSEEK,
+    "bailingmoe3": replace(_BIASED, activation="swiglu_clamp_after"),
+    "beam": replace(_BIASED_GLM, shared="none"),
+    "clover_moe": _QWEN_NEXT,
+    "cohere2moe": Architecture("sigmoid", False, _ALL),
+    "dbrx": _MIXTRAL,
+    "deepseek": Architecture(normalize=False, reads=("scale",), shared="required"),
+    "deepseek2": _DEEPSEEK2,
+    "deepseek2-ocr": _DEEPSEEK2,
+    "deepseek32": _DEEPSEEK,
+    "deepseek4": Architecture(
+        activation="swiglu_clamp_before",
+        experts_only="its routing also depends on the token's id and on the kind of input",
+    ),
+    "deepseek41": Architecture(
+        activation="swiglu_clamp_before",
+        experts_only="its routing also depends on whether a token is text or image",
+    ),
+    "dots1": _DEEPSEEK,
+    "dots3note": _BIASED,
+    "ernie4_5-moe": Architecture(selection_bias="optional", shared="optional"),
+    "exaone-moe": _DEEPSEEK,
+    "flint": _DEEPSEEK,
+    "gemma4": Architecture(
+        activation="geglu",
+        experts_only="its router and its experts read differently normalised inputs",
+    ),
+    "glm-dsa": _GLM,
+    "glm4moe": _BIASED_GLM,
+    "glm5-next": replace(_BIASED_GLM, activation="swiglu_clamp_before"),
+    "gpt-oss": Architecture("softmax_of_chosen", False, activation="swiglu_oai", has_biases=True),
+    "granite": _GRANITE,
+    "granite_swa": _GRANITE,
+    "granitehybrid": _GRANITE,
+    "granitemoe": _GRANITE,
+    "grok": Architecture(activation="geglu"),
+    "grovemoe": Architecture(experts_only="a second pass of experts follows the first"),
+    "hunyuan-moe": Architecture(shared="required"),
+    "hy_v3": _GLM,
+    "hy_v4": replace(_DEEPSEEK, activation="swiglu_clamp_before", clamps_shared=False),
+    "inkling2": _INKLING,
+    "inkling2_loop": _INKLING,
+    "jamba": _UNNORMALIZED,
+    "k2-horizon": replace(_GLM, shared="optional"),
+    "kimi-k3": _KIMI_K3,
+    "kimi-k31": _KIMI_K3,
+    "kimi-linear": replace(_BIASED, normalize=True, reads=("gating", "scale")),
+    "kolibri1": replace(_BIASED, reads=("gating", "normalize"), selects_on_logits=True),
+    "laguna": _BIASED_GLM,
+    "lfm2moe": _MINIMAX,
+    "llada-moe": _UNNORMALIZED,
+    "llama": _MIXTRAL,
+    "llama-embed": _MIXTRAL,
+    "llama4": Architecture(
+        "sigmoid", False, selects_on_logits=True, weights_input=True, shared="required"
+    ),
+    "maion-coder": _LATENT,
+    "maple": Architecture(activation="swiglu_clamp_before"),
+    "mellum": Architecture(reads=("gating", "normalize")),
+    "metis16": _LATENT,
+    "mimo2": Architecture("sigmoid", selection_bias="optional"),
+    "minicpm": _MIXTRAL,
+    "minimax-01": _MIXTRAL,
+    "minimax-m2": _MINIMAX,
+    "minimax-m3": replace(_BIASED, activation="swiglu_oai"),
+    "mistral-large4": replace(_DEEPSEEK, selection_bias="none"),
+    "mistral3": _MIXTRAL,
+    "mistral4": _DEEPSEEK2,
+    "nemotron_h_moe": replace(
+        _BIASED_GLM,
+        reads=("normalize", "scale"),
+        activation="relu2",
+        has_gate=False,
+        same_count_in_every_layer=False,
+    ),
+    "nomic-bert-moe": Architecture(normalize=False, activation="geglu", has_gate=False),
+    "olmoe": _UNNORMALIZED,
+    "phimoe": _MIXTRAL,
+    "qwen2moe": Architecture(normalize=False, shared="gated"),
+    "qwen35moe": _QWEN_NEXT,
+    "qwen3moe": _MIXTRAL,
+    "qwen3next": _QWEN_NEXT,
+    "qwen3vlmoe": _MIXTRAL,
+    "qwen4exp": _QWEN_NEXT,
+    "rnd1": _MIXTRAL,
+    "smallthinker": Architecture(
+        activation="reglu", experts_only="its router reads the input of the attention"
+    ),
+    "step35": replace(_GLM, activation="swiglu_clamp_after", shared="optional"),
+    "xing4_0": _DEEPSEEK2,
+    "zaya1": Architecture(experts_only="its router also reads the state of the layer before"),
+    "zonos3": _LATENT,
+}

@@ -1,0 +1,1 @@
+"""The benchmark harness, shared by `moe-cpu bench` and the scripts in benchmarks/."""

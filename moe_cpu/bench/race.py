@@ -1,0 +1,85 @@
+"""Times runners side by side. Absolute times drift, so only ratios within one race count."""
+
+import contextlib
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from moe_cpu.bench import ggml
+from moe_cpu.experts import Experts
+from moe_cpu.tensor import Tensor
+from moe_cpu.windows import Floats, Ids
+
+Runner = Callable[..., object]
+PEERS = ("llama.cpp", "llama.cpp repacked")
+PAUSE_SECONDS = 0.02  # longer than any runner's threads spin
+TURN_SECONDS = 0.02
+
+
+def race(
+    runners: Mapping[str, Runner], arguments: Callable[[], Sequence[Any]], rounds: int = 5
+) -> dict[str, float]:
+    """Median seconds per call. The runners take turns, and every call gets fresh arguments.
+
+    A turn is a pause, in which the last runner's threads fall asleep, and then some timed calls.
+    If those are short, an untimed one wakes this runner's threads first.
+    """
+    calls = {}
+    for name, run in runners.items():
+        given = arguments()
+        for _ in range(2):  # the first call of a shape may allocate
+            start = time.perf_counter()
+            run(*given)
+            elapsed = time.perf_counter() - start
+        calls[name] = min(30, int(TURN_SECONDS / elapsed))
+    times: dict[str, list[float]] = {name: [] for name in runners}
+    for _, (name, run) in itertools.product(range(rounds), runners.items()):
+        turn = [arguments() for _ in range(calls[name] + 1)]
+        time.sleep(PAUSE_SECONDS)
+        if calls[name]:
+            run(*turn.pop())
+        for given in turn:
+            start = time.perf_counter()
+            run(*given)
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def roof(experts: Experts) -> Runner:
+    """Reads the routed experts' bytes once on the same threads, and computes nothing."""
+    engine, plan = experts.pool._current().engine, experts.pool._new_plan()
+    experts._bind(plan, shared=False)
+
+    def read(x: Floats, ids: Ids, weights: Floats) -> None:
+        engine.read_experts(plan, ids[0] if len(ids) == 1 else np.bincount(ids.ravel()).nonzero()[0])
+
+    return read
+
+
+def in_turn(runners: Sequence[Runner]) -> Runner:
+    """Each call goes to the next runner, so that no runner's weights stay in the cache."""
+    cycle = itertools.cycle(runners)
+    return lambda *arguments: next(cycle)(*arguments)
+
+
+@contextlib.contextmanager
+def peers(
+    kind: type[ggml.GgmlExperts | ggml.GgmlMatmul], layers: Sequence[Sequence[Tensor]], threads: int
+) -> Iterator[dict[str, Runner]]:
+    """llama.cpp on copies of the layers, plain and repacked, as far as it can run them."""
+    runners = {}
+    with contextlib.ExitStack() as stack:
+        if ggml.is_installed() and all(ggml.has_type(tensor.type) for tensor in layers[0]):
+            for name, repack in zip(PEERS, (False, True), strict=True):
+                with contextlib.suppress(NotImplementedError):
+                    copies = (contextlib.closing(kind(layer, threads, repack)) for layer in layers)
+                    runners[name] = in_turn([stack.enter_context(copy) for copy in copies])
+        yield runners
+
+
+def best_peer(seconds: Mapping[str, float]) -> float | None:
+    return min((seconds[name] for name in PEERS if name in seconds), default=None)

@@ -1,0 +1,1 @@
+"""GGUF files: headers, shards and writing."""

@@ -1,0 +1,3 @@
+import mmap
+
+def skip_strings(data: mmap.mmap, offset: int, count: int) -> int: ...

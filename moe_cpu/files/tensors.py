@@ -1,0 +1,106 @@
+"""Tensors as views of a model's mapped files."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from moe_cpu.errors import ModelError
+from moe_cpu.files.header import DOWNLOAD_AGAIN, Header, TensorInfo, cut_off
+from moe_cpu.formats import FORMATS, FORMATS_BY_ID, Format
+from moe_cpu.kernels import supported_types
+from moe_cpu.tensor import Tensor
+
+_TYPE_42 = FORMATS["Q2_0"].type_id
+
+
+class _Stored(NamedTuple):
+    header: Header
+    info: TensorInfo
+    room: int  # bytes up to the next tensor or the end of the file
+    is_last: bool
+
+    def slack(self, format: Format) -> int:
+        """Unused bytes, if the tensor has this format. Negative if it cannot have it."""
+        if self.info.shape[-1] % format.block_weights:
+            return -1
+        return self.room - format.nbytes(self.info.shape)
+
+
+def _stored_tensors(header: Header) -> Iterator[_Stored]:
+    size = len(header.data)
+    starts = sorted({info.start for info in header.tensors})
+    ends = dict(zip(starts, starts[1:], strict=False))
+    for info in header.tensors:
+        end = min(ends.get(info.start, size), size)
+        yield _Stored(header, info, end - info.start, end == size)
+
+
+def _layout_of_type_42(tensors: list[_Stored]) -> Format | None:
+    """llama.cpp and older Prism files give this id different blocks. None if both fit."""
+    layouts = FORMATS["Q2_0"], FORMATS["PQ2_0"]
+    # A writer pads to the alignment and no further, so the right layout fills each place.
+    # A file's last tensor may be cut off or followed by anything, so it only breaks a tie.
+    witnesses = [tensor for tensor in tensors if not tensor.is_last]
+    for group in (witnesses, tensors):
+        fitting = [f for f in layouts if all(0 <= t.slack(f) < t.header.alignment for t in group)]
+        if len(fitting) == 1:
+            return fitting[0]
+    if any(tensor.slack(layouts[1]) < 0 for tensor in tensors):
+        return layouts[0]  # Prism's blocks do not fit the widths, or the file is cut off anyway
+    return None
+
+
+def _is_rotated(name: str, metadata: dict[str, Any], dimensions: int) -> bool:
+    if "prism.hadamard.weight_names" not in metadata:
+        return "prism.hadamard.version" in metadata and dimensions > 1
+    lists = (metadata.get(f"prism.hadamard.{key}weight_names", []) for key in ("", "inverse_"))
+    return any(not isinstance(names, list) or name in names for names in lists)
+
+
+def _view(stored: _Stored, format: Format | None, metadata: dict[str, Any]) -> Tensor:
+    path, (name, shape, type_id, start) = stored.header.path, stored.info
+    type_name = format.name if format else f"type {type_id}"
+
+    def refused(cause: str, remedy: str) -> Tensor:
+        refusal = ModelError(path, f"tensor {name} {cause}", remedy)
+        return Tensor._refused(type_name, shape, name, max(0, stored.room), refusal)
+
+    if stored.room < 0:
+        raise cut_off(path, len(stored.header.data), f"before tensor {name}")
+    if format is None and type_id == _TYPE_42:
+        return refused(
+            "has type 42, and its layout is ambiguous: the offsets do not tell Q2_0 from PQ2_0",
+            "Use a file that stores PQ2_0 as type 142",
+        )
+    if format is None or format.name not in supported_types():
+        named = f" ({format.name})" if format else ""
+        return refused(f"has the unsupported type {type_id}{named}", "Use another quantisation")
+    if min(shape) == 0 or shape[-1] % format.block_weights:
+        return refused(f"has shape {shape}, which is not whole {type_name} blocks", DOWNLOAD_AGAIN)
+    if stored.slack(format) < 0:
+        if stored.is_last:
+            raise cut_off(path, len(stored.header.data), f"inside tensor {name}")
+        cause = f"tensor {name} of shape {shape} is larger than its place and overlaps the next"
+        raise ModelError(path, cause, DOWNLOAD_AGAIN)
+    if _is_rotated(name, metadata, len(shape)):
+        return refused(
+            "is Hadamard-folded (prism.hadamard.*), and its input rotation is not implemented",
+            "Use a file of this model without the rotation",
+        )
+    packed = np.frombuffer(stored.header.data, np.uint8, format.nbytes(shape), start)
+    return Tensor(packed, format.name, shape, name)
+
+
+def map_tensors(headers: list[Header]) -> dict[str, Tensor]:
+    """A tensor that cannot be used is listed all the same, and raises ModelError on use."""
+    everything = [stored for header in headers for stored in _stored_tensors(header)]
+    type_42 = [stored for stored in everything if stored.info.type_id == _TYPE_42]
+    formats: dict[int, Format | None] = {**FORMATS_BY_ID, _TYPE_42: _layout_of_type_42(type_42)}
+    tensors = {}
+    for stored in everything:
+        name = stored.info.name
+        if name in tensors:
+            raise ModelError(stored.header.path, f"tensor {name} appears twice", DOWNLOAD_AGAIN)
+        tensors[name] = _view(stored, formats.get(stored.info.type_id), headers[0].metadata)
+    return tensors

@@ -1,0 +1,116 @@
+# Blocks of 256 weights whose spans have integer scales of their own.
+
+
+cdef inline floats scale_byte(const words* scales, int index) noexcept nogil:
+    """Byte `index` of `scales`, read as signed."""
+    return to_floats(shift_signed(scales[index // 4] << (24 - 8 * (index % 4)), 24))
+
+
+cdef inline void decode_q2_k(Rows rows, Sink* sink) noexcept nogil:
+    cdef Quad scales = load(rows, 0)
+    cdef words tail = load(rows, 68).w[3]
+    cdef floats scale = low_half(tail), minimum = -high_half(tail)
+    cdef words packed[8]
+    cdef words codes[4]
+    cdef words pair
+    cdef int half, span, k
+    for half in range(2):
+        load_words(rows, 16 + 32 * half, 8, packed)
+        for span in range(8):
+            for k in range(4):
+                codes[k] = bits(packed[4 * (span % 2) + k], 2 * (span // 2), 0x03030303)
+            pair = scales.w[2 * half + span // 4]
+            emit_with_minimum(
+                sink,
+                codes,
+                scale * to_floats(bits(pair, 8 * (span % 4), 0xF)),
+                minimum * to_floats(bits(pair, 8 * (span % 4) + 4, 0xF)),
+            )
+
+
+cdef inline void decode_q3_k(Rows rows, Sink* sink) noexcept nogil:
+    cdef floats scale = trailing_scale(rows, 110)
+    cdef Quad tail = load(rows, 92)
+    cdef words scales[4]
+    cdef words high[8]
+    cdef words packed[8]
+    cdef words codes[4]
+    cdef int half, span, k, word
+    split_nibbles(tail.w + 1, 2, scales)
+    for k in range(4):
+        scales[k] |= bits(tail.w[3], 2 * k - 4, 0x30303030)
+        scales[k] = add_bytes(scales[k], splat_word(0xE0E0E0E0U))  # minus 32
+    load_words(rows, 0, 8, high)
+    for half in range(2):
+        load_words(rows, 32 + 32 * half, 8, packed)
+        for span in range(8):
+            for k in range(4):
+                word = 4 * (span % 2) + k
+                codes[k] = bits(packed[word], 2 * (span // 2), 0x03030303)
+                codes[k] |= bits(high[word], 4 * half + span // 2 - 2, 0x04040404)
+            emit(sink, codes, scale * scale_byte(scales, 8 * half + span))
+
+
+cdef inline void decode_q4_or_q5_k(Rows rows, Sink* sink, bint has_fifth) noexcept nogil:
+    cdef Quad head = load(rows, 0)
+    cdef floats scale = low_half(head.w[0]), minimum = -high_half(head.w[0])
+    cdef words factors[4]  # eight 6-bit scales, then eight minimums
+    cdef words fifth[8]
+    cdef words packed[8]
+    cdef words codes[8]
+    cdef int span, k
+    for k in range(2):
+        factors[2 * k] = head.w[1 + k] & 0x3F3F3F3F
+        factors[2 * k + 1] = bits(head.w[3], 4 * k, 0x0F0F0F0F) | bits(head.w[1 + k], 2, 0x30303030)
+    if has_fifth:
+        load_words(rows, 16, 8, fifth)
+    for span in range(8):
+        if span % 2 == 0:
+            load_words(rows, 16 + 32 * has_fifth + 16 * span, 8, packed)
+        for k in range(8):
+            codes[k] = bits(packed[k], 4 * (span % 2), 0x0F0F0F0F)
+            if has_fifth:
+                codes[k] |= bits(fifth[k], span - 4, 0x10101010)
+        emit_with_minimum(
+            sink, codes, scale * scale_byte(factors, span), minimum * scale_byte(factors + 2, span)
+        )
+
+
+cdef inline void decode_q4_k(Rows rows, Sink* sink) noexcept nogil:
+    decode_q4_or_q5_k(rows, sink, False)
+
+
+cdef inline void decode_q5_k(Rows rows, Sink* sink) noexcept nogil:
+    decode_q4_or_q5_k(rows, sink, True)
+
+
+cdef inline void decode_q6_k(Rows rows, Sink* sink) noexcept nogil:
+    cdef floats scale = trailing_scale(rows, 210)
+    cdef Quad scales = load(rows, 192)
+    cdef words low[16]
+    cdef words high[8]
+    cdef words codes[4]
+    cdef int half, span, k
+    for half in range(2):
+        for span in range(8):
+            if span < 4:
+                load_words(rows, 64 * half + 16 * span, 4, low + 4 * span)
+            if span < 2:
+                load_words(rows, 128 + 32 * half + 16 * span, 4, high + 4 * span)
+            for k in range(4):
+                codes[k] = bits(low[4 * (span % 4) + k], 4 * (span // 4), 0x0F0F0F0F)
+                codes[k] |= bits(high[4 * (span % 2) + k], 2 * (span // 2) - 4, 0x30303030)
+            emit(sink, codes, scale * scale_byte(scales.w, 8 * half + span))
+
+
+cdef inline void decode_iq4_xs(Rows rows, Sink* sink) noexcept nogil:
+    cdef Quad head = load(rows, 0)
+    cdef floats scale = low_half(head.w[0])
+    cdef words codes[8]
+    cdef words factor
+    cdef int span
+    for span in range(8):
+        load_nibbles(rows, 8 + 16 * span, codes)
+        translate(IQ4_CODES, codes, 8)
+        factor = bits(head.w[1], 4 * span, 0xF) | bits(head.w[0], 12 + 2 * span, 0x30)
+        emit(sink, codes, scale * to_floats(factor - 32))

@@ -1,0 +1,39 @@
+# Weights as float32, from the same decoders that the matmul uses.
+
+
+cdef void span_values(const Coding* coding, const words* span, floats* out) noexcept nogil:
+    cdef int k, b, length = coding.span // 4
+    cdef uint32_t flip = coding.zero - zero_point(coding[0])
+    cdef floats value
+    if coding.largest == 0:
+        memcpy(out, span, coding.span * sizeof(floats))
+        return
+    for k in range(length):
+        for b in range(4):
+            value = to_floats((byte(span[k], b) ^ flip) - splat_word(coding.zero))
+            value *= as_floats(span[length])
+            if coding.has_minimum:
+                value += as_floats(span[length + 1])
+            out[position(coding.order, k, b)] = value
+
+
+cdef void dequantize(const Product* p) noexcept nogil:
+    """Writes row r to out[r * width]. The product has no tokens."""
+    cdef words spans[SLICE_ROOM]
+    cdef floats values[GROUP]
+    cdef const Coding* coding = &p.format.coding
+    cdef int span_words = 2 * unpacked_words(arithmetic_of(coding[0]))
+    cdef int index, column, span, lane, k, blocks = blocks_per_slice(p)
+    cdef Strip strip
+    cdef float* out
+    for index in range(strip_count(p)):
+        strip = adjacent_strip(p, index)
+        column = 0
+        while column < p.width:
+            for span in range(unpack(p, strip, column // coding.block_weights, blocks, spans)):
+                span_values(coding, spans + span * span_words, values)
+                for lane in range(LANES):
+                    out = p.out + <size_t>(strip.first + lane * strip.step) * p.width + column
+                    for k in range(min(coding.span, p.width - column)):
+                        out[k] = (<float*>values)[k * LANES + lane]
+                column += coding.span

@@ -1,0 +1,77 @@
+# What an ISA's module offers the pool. No kernel keeps state, allocates or starts a thread.
+from libc.stdint cimport uint8_t, uint32_t
+
+
+cdef enum:
+    GROUP = 32  # activations that share a scale
+    MAX_BATCH = 64  # tokens in one product
+
+# The order in which a decoder yields the weights of a span. Activations are stored to match.
+cdef enum Order:
+    NATURAL
+    MIRRORED  # the four bytes of each word reversed
+    PLANES_OF_4  # byte b of word k is weight 4 * b + k, for each 16 weights
+    PLANES_OF_8  # byte b of word k is weight 8 * b + k
+
+# A format, as the kernels see it: blocks that decode into spans of weights with one scale each.
+# A weight is scale * (code - zero) + minimum.
+ctypedef struct Coding:
+    int block_weights
+    int block_bytes
+    int span  # 16 or 32 weights
+    int zero
+    int largest  # code; 0 for float weights
+    bint has_minimum
+    Order order
+
+ctypedef struct Format:
+    Coding coding
+    void* kernel
+    int prepared_span  # words that one span of activations takes
+
+# out[t * out_stride + r] = row r times token t. Nothing outside the rows is read.
+ctypedef struct Product:
+    const Format* format
+    const uint8_t* rows
+    size_t row_bytes
+    int row_count
+    int width
+    const uint32_t** x  # prepared activations
+    int tokens
+    bint tiled  # required where the width is not a whole number of blocks
+    float* out
+    size_t out_stride
+    const uint8_t* next_rows  # where the caller goes on; only prefetched
+
+cdef enum ActivationKind:
+    SILU
+    SILU_CLAMP_BEFORE
+    SILU_CLAMP_AFTER
+    SILU_OAI
+    GELU
+    RELU
+    RELU_SQUARED
+    SITU
+
+ctypedef struct Activation:
+    ActivationKind kind
+    float gate_limit
+    float up_limit
+
+cdef enum Scoring:
+    IDENTITY
+    EXPONENTIAL  # of values up to zero
+    SIGMOID
+    SQRT_SOFTPLUS
+
+ctypedef struct Kernels:
+    bint (*find_format)(str name, Format* found) except -1
+    void (*prepare)(
+        const Format*, const float* values, int rows, int width, uint32_t* out, size_t out_stride
+    ) noexcept nogil
+    void (*multiply)(const Product*) noexcept nogil
+    void (*dequantize)(const Product*) noexcept nogil
+    void (*scale_and_shift)(float* values, int count, float scale, const float* bias) noexcept nogil
+    void (*activate)(Activation, const float* gate, float* up, int count) noexcept nogil
+    void (*accumulate)(float* total, const float* values, int count, float weight) noexcept nogil
+    void (*score)(Scoring, const float* values, float offset, float* out, int count) noexcept nogil

@@ -1,0 +1,37 @@
+/* AVX2, FMA and F16C. maddubs gives int16 pair sums, so the size of the codes picks the mode. */
+#define LANES 8
+#include "x86.h"
+
+enum { TILE_TOKENS = 5, SIGN_FLIP = 0 };
+enum {
+    NARROW,   /* a whole span fits int16 */
+    CENTRED,  /* it fits once the codes are centred, which pair_bias does; the adds wrap */
+    WIDENING, /* one maddubs fits */
+    SIGNED,   /* maddubs would saturate, so the codes' signs move to the activations */
+    DOT_MODES
+};
+
+OP int dot_mode(int largest, int length) {
+    int reach = largest * length;
+    return reach <= 128 ? NARROW : reach <= 256 ? CENTRED : largest <= 127 ? WIDENING : SIGNED;
+}
+OP int dot_centre(int largest, int length) {
+    return dot_mode(largest, length) == CENTRED ? 128 / length : 0;
+}
+OP words widen(raw pairs) { return (words)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
+
+OP words dot_begin(int mode, uint32_t bias, uint32_t pair_bias) {
+    return splat_word(mode == NARROW ? 0 : mode == CENTRED ? pair_bias : bias);
+}
+OP words dot4(int mode, words sum, words codes, const uint32_t *x, int k) {
+    raw w = (raw)codes, a = (raw)splat_word(x[k]);
+    if (mode == SIGNED) a = _mm256_sign_epi8(a, w), w = _mm256_abs_epi8(w);
+    raw pairs = _mm256_maddubs_epi16(w, a);
+    if (mode >= WIDENING) sum += widen(pairs);
+    else sum = mode == NARROW && k == 0 ? (words)pairs : (words)_mm256_add_epi16((raw)sum, pairs);
+    __asm__("" : "+x"(sum)); /* or the compiler reassociates the chain and spills */
+    return sum;
+}
+OP words dot_end(int mode, words sum, uint32_t bias) {
+    return mode >= WIDENING ? sum : widen((raw)sum) + bias;
+}

@@ -1,0 +1,4 @@
+cdef extern from "avx_vnni.h":
+    pass
+
+include "../module.pxi"

@@ -1,0 +1,40 @@
+/* Vector types, and the operations that need no intrinsic. One lane is one weight row.
+   An ISA's header defines LANES, includes this one and adds the rest of vector.pxi. */
+#include <math.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+/* The kernels are templates: they fold to straight code only when every call is inlined. */
+#undef CYTHON_INLINE
+#define CYTHON_INLINE inline __attribute__((always_inline))
+#define OP static CYTHON_INLINE
+
+typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef int32_t signed_words __attribute__((vector_size(4 * LANES)));
+typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
+typedef float floats __attribute__((vector_size(4 * LANES)));
+
+OP words splat_word(uint32_t value) { return value + (words){0}; }
+OP floats splat(float value) { return value - (floats){0}; }
+OP floats as_floats(words v) { return (floats)v; }
+OP words as_words(floats v) { return (words)v; }
+OP floats to_floats(words v) { return __builtin_convertvector((signed_words)v, floats); }
+OP words shift_signed(words v, int count) { return (words)((signed_words)v >> count); }
+OP words words_above(words a, words b) { return (words)((signed_words)a > (signed_words)b); }
+OP words floats_above(floats a, floats b) { return (words)(a > b); }
+OP words is_nan(floats v) { return (words)(v != v); }
+OP words add_bytes(words a, words b) { return (words)((bytes)a + (bytes)b); }
+OP words bytes_above(words v, uint8_t limit) { return (words)((bytes)v > limit); }
+OP float lane_of(floats v, int lane) { return v[lane]; }
+OP void prefetch(const void *p) { __builtin_prefetch(p, 0, 2); }
+
+/* Scalar loads: gather instructions are slow on Zen and under Intel's Downfall microcode. */
+OP words gather(const uint32_t *table, words index) {
+    uint32_t at[LANES];
+    words found = {0};
+    memcpy(at, &index, sizeof at);
+    __asm__("" : "+m"(at));
+    for (int lane = 0; lane < LANES; lane++) found[lane] = table[at[lane]];
+    return found;
+}

@@ -1,0 +1,6 @@
+/* For ISAs whose dot4 adds straight into 32 bits: one mode serves every format. */
+enum { DOT_MODES = 1 };
+OP int dot_mode(int largest, int length) { return 0; }
+OP int dot_centre(int largest, int length) { return 0; }
+OP words dot_begin(int mode, uint32_t bias, uint32_t pair_bias) { return splat_word(bias); }
+OP words dot_end(int mode, words sum, uint32_t bias) { return sum; }

@@ -1,0 +1,43 @@
+/* What the x86 ISAs share, at either width. */
+#include <immintrin.h>
+
+#include "vector.h"
+
+#if LANES == 16
+#define X86(name) _mm512_##name
+typedef __m512i raw;
+OP raw repeat_16_bytes(__m128i v) { return _mm512_broadcast_i32x4(v); }
+OP raw load_every_fourth_row(const uint8_t *p, size_t stride) {
+    raw v = _mm512_castsi128_si512(_mm_loadu_si128((const void *)p));
+    v = _mm512_inserti32x4(v, _mm_loadu_si128((const void *)(p + 4 * stride)), 1);
+    v = _mm512_inserti32x4(v, _mm_loadu_si128((const void *)(p + 8 * stride)), 2);
+    return _mm512_inserti32x4(v, _mm_loadu_si128((const void *)(p + 12 * stride)), 3);
+}
+OP floats low_half(words v) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((raw)v)); }
+#else
+#define X86(name) _mm256_##name
+typedef __m256i raw;
+OP raw repeat_16_bytes(__m128i v) { return _mm256_broadcastsi128_si256(v); }
+OP raw load_every_fourth_row(const uint8_t *p, size_t stride) {
+    return _mm256_loadu2_m128i((const void *)(p + 4 * stride), (const void *)p);
+}
+OP floats low_half(words v) {
+    raw halves = _mm256_shuffle_epi8((raw)v, _mm256_set1_epi64x(0x0D0C090805040100));
+    return _mm256_cvtph_ps(_mm256_castsi256_si128(_mm256_permute4x64_epi64(halves, 8)));
+}
+#endif
+
+OP floats fused(floats a, floats b, floats c) { return X86(fmadd_ps)(a, b, c); }
+
+OP words lookup(const uint8_t *table, words index) {
+    return (words)X86(shuffle_epi8)(repeat_16_bytes(_mm_loadu_si128((const void *)table)), (raw)index);
+}
+
+OP void transpose(const uint8_t *p, size_t stride, words *out) {
+    raw r[4];
+    for (int i = 0; i < 4; i++) r[i] = load_every_fourth_row(p + i * stride, stride);
+    raw a = X86(unpacklo_epi32)(r[0], r[1]), b = X86(unpackhi_epi32)(r[0], r[1]);
+    raw c = X86(unpacklo_epi32)(r[2], r[3]), d = X86(unpackhi_epi32)(r[2], r[3]);
+    out[0] = (words)X86(unpacklo_epi64)(a, c), out[1] = (words)X86(unpackhi_epi64)(a, c);
+    out[2] = (words)X86(unpacklo_epi64)(b, d), out[3] = (words)X86(unpackhi_epi64)(b, d);
+}

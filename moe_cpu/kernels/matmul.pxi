@@ -1,0 +1,220 @@
+# The one matmul. A strip is LANES rows, one per lane.
+cdef enum:
+    AHEAD = 512  # bytes that each lane prefetches
+    SLICE_WORDS = 20 * 1024 // (4 * LANES)  # unpacked at a time, to stay in L1
+    SLICE_ROOM = SLICE_WORDS + 2 * 16 * 6  # the block that crosses that size
+
+ctypedef struct Strip:
+    int first  # row of lane 0
+    int step  # rows from lane to lane
+
+
+cdef inline Strip adjacent_strip(const Product* p, int index) noexcept nogil:
+    """The last strip overlaps the one before. Fewer than LANES rows go one at a time."""
+    if p.row_count < LANES:
+        return Strip(min(index, p.row_count - 1), 0)
+    return Strip(min(index * LANES, p.row_count - LANES), 1)
+
+
+cdef inline int strip_count(const Product* p) noexcept nogil:
+    return p.row_count if p.row_count < LANES else (p.row_count + LANES - 1) // LANES
+
+
+cdef inline Rows rows_of(const Product* p, Strip strip) noexcept nogil:
+    return Rows(p.rows + strip.first * p.row_bytes, strip.step * p.row_bytes)
+
+
+cdef inline void store_strip(const Product* p, Strip strip, int token, floats totals) noexcept nogil:
+    cdef float* out = p.out + token * p.out_stride + strip.first
+    cdef floats values = with_one_nan(totals)
+    cdef int lane
+    if strip.step == 1:
+        store_floats(out, values, LANES)
+    else:
+        for lane in range(LANES):
+            out[lane * strip.step] = lane_of(values, lane)
+
+
+cdef inline void strip_in_registers(const Product* p, Strip strip, Call* call) noexcept nogil:
+    cdef floats totals[2]
+    cdef int token, t
+    call.rows = rows_of(p, strip)
+    call.out = totals
+    for token in range(0, p.tokens, 2):
+        call.operation = ONE_TOKEN if token + 1 == p.tokens else TWO_TOKENS
+        call.x = p.x + token
+        (<Kernel>p.format.kernel)(call)
+        for t in range(<int>call.operation):
+            store_strip(p, strip, token + t, totals[t])
+
+
+cdef void multiply_in_registers(const Product* p) noexcept nogil:
+    """Each lane walks its own run of rows, as memory serves many streams faster than one."""
+    cdef Call call
+    cdef int run = p.row_count // LANES, row, index
+    call.blocks = p.width // p.format.coding.block_weights
+    call.ahead = AHEAD
+    if run > 1 and run * p.row_bytes % 2048 == 0:
+        run -= 1  # or all lanes would compete for the same cache sets
+    for row in range(run):
+        strip_in_registers(p, Strip(row, run), &call)
+    for index in range(run, strip_count(p)):
+        strip_in_registers(p, adjacent_strip(p, index), &call)
+
+
+cdef int unpack(const Product* p, Strip strip, int first, int count, words* out) noexcept nogil:
+    """Up to `count` blocks from block `first` on. Returns the number of spans."""
+    cdef const Coding* coding = &p.format.coding
+    cdef uint8_t padded[LANES * 64]
+    cdef int lane, whole = min(count, p.width // coding.block_weights - first)
+    cdef size_t rest = p.row_bytes % coding.block_bytes
+    cdef Call call = Call(UNPACK, rows_of(p, strip), whole, NULL, 0, out)
+    call.rows.start += <size_t>first * coding.block_bytes
+    (<Kernel>p.format.kernel)(&call)
+    if whole == count or rest == 0:
+        return whole * coding.block_weights // coding.span
+
+    # Only float rows can end inside a block, and their blocks are single spans.
+    memset(padded, 0, sizeof(padded))
+    for lane in range(LANES):
+        memcpy(
+            padded + 64 * lane,
+            call.rows.start + whole * coding.block_bytes + lane * call.rows.stride,
+            rest,
+        )
+    call = Call(UNPACK, Rows(&padded[0], 64), 1, NULL, 0, out + 2 * whole * coding.span)
+    (<Kernel>p.format.kernel)(&call)
+    return whole + 1
+
+
+cdef inline int blocks_per_slice(const Product* p) noexcept nogil:
+    cdef const Coding* coding = &p.format.coding
+    cdef int block_words = (
+        2 * unpacked_words(arithmetic_of(coding[0])) * coding.block_weights // coding.span
+    )
+    cdef int blocks = (p.width + coding.block_weights - 1) // coding.block_weights
+    cdef int slices = (blocks * block_words + SLICE_WORDS - 1) // SLICE_WORDS
+    return (blocks + slices - 1) // slices
+
+
+# Some columns of two strips, unpacked, and the next rows to pull into the cache meanwhile.
+ctypedef struct Slice:
+    const words* spans
+    int count
+    size_t done  # words of x before it
+    const uint8_t* upcoming
+    size_t bytes_per_span  # of `upcoming`
+
+
+cdef inline void tile(
+    Arithmetic how, int tokens, Slice* part, const uint32_t** x, floats* out
+) noexcept nogil:
+    cdef floats totals[2 * TILE_TOKENS]
+    cdef const uint32_t* tile_x[TILE_TOKENS]
+    cdef const words* spans = part.spans
+    cdef const uint8_t* upcoming = part.upcoming
+    cdef size_t done = part.done, advance = part.bytes_per_span, line
+    cdef int i
+    for i in range(2 * tokens):
+        tile_x[i // 2] = x[i // 2]
+        totals[i] = out[i]
+    for _ in range(part.count):
+        line = 0
+        while line < advance:
+            prefetch(upcoming + line)
+            line += 64
+        upcoming += advance
+        multiply_span(how, 2, tokens, spans, tile_x, done, totals)
+        spans += 2 * unpacked_words(how)
+        done += prepared_words(how)
+    for i in range(2 * tokens):
+        out[i] = totals[i]
+    part.upcoming = upcoming
+
+
+cdef inline int tile_count(int tokens) noexcept nogil:
+    return (tokens + TILE_TOKENS - 1) // TILE_TOKENS
+
+
+cdef inline void tiles(Arithmetic how, const Product* p, Slice* part, floats* out) noexcept nogil:
+    """Cuts the tokens into tiles of nearly equal size. Each branch makes that size a constant."""
+    cdef int left, size, token = 0
+    for left in range(tile_count(p.tokens), 0, -1):
+        size = (p.tokens - token) // left
+        if size == 1:
+            tile(how, 1, part, p.x + token, out + 2 * token)
+        elif size == 2:
+            tile(how, 2, part, p.x + token, out + 2 * token)
+        elif size == 3 and TILE_TOKENS > 3:
+            tile(how, 3, part, p.x + token, out + 2 * token)
+        elif size == 4 and TILE_TOKENS > 4:
+            tile(how, 4, part, p.x + token, out + 2 * token)
+        elif size == 5 and TILE_TOKENS > 5:
+            tile(how, 5, part, p.x + token, out + 2 * token)
+        else:
+            tile(how, TILE_TOKENS, part, p.x + token, out + 2 * token)
+        token += size
+
+
+cdef inline void tiles_in_mode(int mode, const Product* p, Slice* part, floats* out) noexcept nogil:
+    cdef const Coding* coding = &p.format.coding
+    if coding.span == 32 and coding.has_minimum:
+        tiles(Arithmetic(8, False, True, mode), p, part, out)
+    elif coding.span == 32:
+        tiles(Arithmetic(8, False, False, mode), p, part, out)
+    elif coding.has_minimum:
+        tiles(Arithmetic(4, False, True, mode), p, part, out)
+    else:
+        tiles(Arithmetic(4, False, False, mode), p, part, out)
+
+
+cdef void multiply_slice(const Product* p, Slice* part, floats* out) noexcept nogil:
+    cdef Arithmetic how = arithmetic_of(p.format.coding)
+    if how.is_float:
+        tiles(Arithmetic(16, True, False, 0), p, part, out)
+    elif how.mode == 0 or DOT_MODES == 1:
+        tiles_in_mode(0, p, part, out)
+    elif how.mode == 1:
+        tiles_in_mode(1, p, part, out)
+    elif how.mode == 2:
+        tiles_in_mode(2, p, part, out)
+    else:
+        tiles_in_mode(3, p, part, out)
+
+
+cdef void multiply_in_tiles(const Product* p) noexcept nogil:
+    """Unpacks two strips once for all the tokens."""
+    cdef words spans[SLICE_ROOM]
+    cdef floats totals[2 * MAX_BATCH]
+    cdef Strip strips[2]
+    cdef const Coding* coding = &p.format.coding
+    cdef Arithmetic how = arithmetic_of(coding[0])
+    cdef int index, block, s, i, blocks = blocks_per_slice(p)
+    cdef size_t steps = tile_count(p.tokens) * ((p.width + coding.span - 1) // coding.span)
+    cdef Slice part
+    part.spans = spans
+    part.bytes_per_span = (2 * LANES * p.row_bytes + steps - 1) // steps
+    for index in range(0, strip_count(p), 2):
+        for s in range(2):
+            strips[s] = adjacent_strip(p, index + s)
+        part.upcoming = p.next_rows
+        if index + 2 < strip_count(p):
+            part.upcoming = rows_of(p, adjacent_strip(p, index + 2)).start
+        part.done = 0
+        memset(totals, 0, 2 * p.tokens * sizeof(floats))
+        block = 0
+        while block * coding.block_weights < p.width:
+            for s in range(2):
+                part.count = unpack(p, strips[s], block, blocks, spans + s * unpacked_words(how))
+            multiply_slice(p, &part, totals)
+            part.done += part.count * prepared_words(how)
+            block += blocks
+        for i in range(2 * p.tokens):
+            store_strip(p, strips[i % 2], i // 2, totals[i])
+
+
+cdef void multiply(const Product* p) noexcept nogil:
+    if p.tiled:
+        multiply_in_tiles(p)
+    else:
+        multiply_in_registers(p)

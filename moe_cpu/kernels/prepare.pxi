@@ -1,0 +1,91 @@
+# Activations in the form that a format multiplies: floats, or int8 in groups with float32 scales.
+
+
+cdef inline int zero_point(Coding coding) noexcept nogil:
+    return SIGN_FLIP if coding.zero == 128 else coding.zero
+
+
+cdef void quantize_groups(
+    const Coding* coding, const int* positions, const float* values, words* out
+) noexcept nogil:
+    """LANES groups, one per lane, as the words of their spans."""
+    cdef words v[GROUP]
+    cdef words peak = splat_word(0), rounded, packed
+    cdef words sums[2]  # of the two pairs of bytes in a word
+    cdef int length = coding.span // 4, centre = dot_centre(coding.largest, length), span, k, b
+    load_words(Rows(<const uint8_t*>values, 4 * GROUP), 0, GROUP, v)
+    for k in range(GROUP):
+        peak = larger(peak, v[k] & 0x7FFFFFFF)
+
+    # A normal float whose last two bits are clear, so that MAGIC * scale is exact.
+    cdef floats scale = as_floats(
+        larger(as_words(as_floats(peak) / splat(127)) & 0x7FFFFFFC, splat_word(0x00800000))
+    )
+    cdef floats inverse = splat(1) / scale, offset = scale * splat(-MAGIC)
+    offset += offset - offset  # infinity becomes NaN, which then reaches every output
+
+    for span in range(GROUP // coding.span):
+        sums[0] = sums[1] = splat_word(0)
+        for k in range(length):
+            packed = splat_word(0)
+            for b in range(4):
+                rounded = as_words(fused(as_floats(v[positions[b]]), inverse, splat(MAGIC)))
+                packed |= (rounded & 0xFF) << 8 * b
+                sums[b // 2] += rounded - splat_word(MAGIC_BITS)
+            out[k] = packed
+            positions += 4
+        out += length
+        out[BIAS] = splat_word(MAGIC_BITS) + (sums[0] + sums[1]) * splat_word(
+            centre - zero_point(coding[0])
+        )
+        out[PAIR_BIAS] = (sums[0] * splat_word(-centre) & 0xFFFF) | (
+            sums[1] * splat_word(-centre) << 16
+        )
+        out[SCALE] = as_words(scale)
+        out[MAGIC_TIMES_SCALE] = as_words(offset)
+        out[SUM] = as_words(to_floats(sums[0] + sums[1]) * scale)
+        out += SPAN_FIELDS
+
+
+cdef void prepare_quantized(
+    const Format* format, const float* values, int rows, int width, uint32_t* out, size_t out_stride
+) noexcept nogil:
+    cdef words fields[2 * (4 + SPAN_FIELDS)]
+    cdef float padded[LANES * GROUP]
+    cdef int positions[GROUP]
+    cdef int group_words = format.prepared_span * GROUP // format.coding.span
+    cdef int groups_per_row = width // GROUP, group = 0, lanes, lane, k
+    cdef size_t left = <size_t>rows * groups_per_row
+    for k in range(GROUP):
+        positions[k] = position(format.coding.order, k // 4, k % 4)
+    while left:
+        lanes = min(left, <size_t>LANES)
+        if lanes < LANES:
+            memset(padded, 0, sizeof(padded))
+            values = <float*>memcpy(padded, values, 4 * GROUP * lanes)
+        quantize_groups(&format.coding, positions, values, fields)
+        for lane in range(lanes):
+            for k in range(group_words):
+                out[group * group_words + k] = (<uint32_t*>fields)[k * LANES + lane]
+            group += 1
+            if group == groups_per_row:
+                group = 0
+                out += out_stride
+        values += GROUP * lanes
+        left -= lanes
+
+
+cdef void prepare(
+    const Format* format, const float* values, int rows, int width, uint32_t* out, size_t out_stride
+) noexcept nogil:
+    """`values` is contiguous. Float rows are padded with zeros to whole spans."""
+    if format.coding.largest:
+        prepare_quantized(format, values, rows, width, out, out_stride)
+        return
+    cdef floats v
+    cdef int row, column, padding = (format.coding.span - 1) & -width
+    for row in range(rows):
+        for column from 0 <= column < width by LANES:
+            v = load_floats(values + <size_t>row * width + column, width - column)
+            store_floats(out + row * out_stride + column, v + (v - v), LANES)  # infinity to NaN
+        memset(out + row * out_stride + width, 0, 4 * padding)

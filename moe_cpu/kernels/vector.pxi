@@ -1,0 +1,80 @@
+# The vector operations that each ISA's header supplies, and those built from them.
+cdef extern from * nogil:
+    # Declared as the widest scalars, so that Cython hands operators on to C's vectors unchanged.
+    ctypedef unsigned long long words
+    ctypedef long double floats
+    enum:
+        LANES
+        TILE_TOKENS
+        SIGN_FLIP  # xor with a signed byte to get the code that dot4 takes
+        DOT_MODES
+
+    words splat_word(uint32_t)
+    floats splat(float)
+    floats as_floats(words)
+    words as_words(floats)
+    floats to_floats(words)
+    words shift_signed(words, int)
+    words words_above(words, words)
+    words floats_above(floats, floats)
+    words is_nan(floats)
+    words add_bytes(words, words)
+    words bytes_above(words, uint8_t)
+    float lane_of(floats, int)
+    void prefetch(const void*)
+    words gather(const uint32_t* table, words index)
+
+    floats fused(floats, floats, floats)
+    floats low_half(words)
+    # Each byte of `index` is below 16.
+    words lookup(const uint8_t* table, words index)
+    # 16 bytes from each of LANES rows, as four words per lane.
+    void transpose(const uint8_t*, size_t stride, words* out)
+
+    # bias + the exact sum of codes times int8 activations, over `length` words of four.
+    int dot_mode(int largest, int length)
+    int dot_centre(int largest, int length)
+    words dot_begin(int mode, uint32_t bias, uint32_t pair_bias)
+    words dot4(int mode, words sum, words codes, const uint32_t* x, int k)
+    words dot_end(int mode, words sum, uint32_t bias)
+
+
+cdef inline words select(words mask, words chosen, words other) noexcept nogil:
+    return (chosen & mask) | (other & ~mask)
+
+
+cdef inline floats select_floats(words mask, floats chosen, floats other) noexcept nogil:
+    return as_floats(select(mask, as_words(chosen), as_words(other)))
+
+
+cdef inline words larger(words a, words b) noexcept nogil:
+    return select(words_above(a, b), a, b)
+
+
+cdef inline floats high_half(words v) noexcept nogil:
+    return low_half(v >> 16)
+
+
+cdef inline floats with_one_nan(floats v) noexcept nogil:
+    """CPUs differ in the sign and payload of the NaNs that they make."""
+    return as_floats(select(is_nan(v), splat_word(0x7FC00000), as_words(v)))
+
+
+cdef inline floats load_floats(const void* source, int available) noexcept nogil:
+    """Lanes past `available` are zero, and their memory is not touched."""
+    cdef floats whole, partial
+    if available >= LANES:
+        memcpy(&whole, source, sizeof(floats))
+        return whole
+    partial = splat(0)
+    memcpy(&partial, source, 4 * available)
+    return partial
+
+
+cdef inline void store_floats(void* target, floats v, int available) noexcept nogil:
+    cdef floats partial
+    if available >= LANES:
+        memcpy(target, &v, sizeof(floats))
+    else:
+        partial = v
+        memcpy(target, &partial, 4 * available)

@@ -1,0 +1,104 @@
+# From one token's router logits to its experts and weights.
+cdef enum:
+    PARTIALS = 8  # independent chains, in an order that no ISA changes
+
+
+cdef void softmax(const Kernels* kernels, const float* values, float* out, int count) noexcept nogil:
+    cdef float partial[PARTIALS]
+    cdef float peak = -INFINITY, total = 0
+    cdef int block, i, whole = count - count % PARTIALS
+    for i in range(PARTIALS):
+        partial[i] = values[min(whole + i, count - 1)]
+    for block in range(whole // PARTIALS):
+        for i in range(PARTIALS):
+            partial[i] = max(partial[i], values[block * PARTIALS + i])
+    for i in range(PARTIALS):
+        peak = max(peak, partial[i])
+    kernels.score(EXPONENTIAL, values, -peak, out, count)
+    for i in range(PARTIALS):
+        partial[i] = out[whole + i] if whole + i < count else 0
+    for block in range(whole // PARTIALS):
+        for i in range(PARTIALS):
+            partial[i] += out[block * PARTIALS + i]
+    for i in range(PARTIALS):
+        total += partial[i]
+    kernels.scale_and_shift(out, count, 1 / total, NULL)
+
+
+cdef bint choose_best(const float* scores, int count, int64_t* ids, int wanted) noexcept nogil:
+    """Best first, and the lowest id among equals. False if a score is NaN."""
+    cdef float score, worst = -INFINITY
+    cdef int i, place
+    for i in range(count):
+        score = scores[i]
+        if score <= worst and i >= wanted:
+            continue
+        if score != score:
+            return False
+        place = min(i, wanted - 1)
+        while place and scores[ids[place - 1]] < score:
+            ids[place] = ids[place - 1]
+            place -= 1
+        ids[place] = i
+        worst = scores[ids[min(i, wanted - 1)]]
+    return True
+
+
+cdef bint keep_best_groups(
+    const Selection* how, float* scores, int experts, float* group_scores
+) noexcept nogil:
+    """A group scores the sum of its two best experts. False if a score is NaN."""
+    cdef int64_t best[2]
+    cdef int group, other, rank, i, size = experts // how.groups
+    for group in range(how.groups):
+        if not choose_best(scores + group * size, size, best, 2):
+            return False
+        group_scores[group] = scores[group * size + best[0]] + scores[group * size + best[1]]
+    for group in range(how.groups):
+        rank = 0
+        for other in range(how.groups):
+            rank += group_scores[other] > group_scores[group] or (
+                group_scores[other] == group_scores[group] and other < group
+            )
+        if rank >= how.groups_used:
+            for i in range(size):
+                scores[group * size + i] = -INFINITY
+    return True
+
+
+cdef void select_experts(
+    const Kernels* kernels, const Selection* how, float* logits, int experts,
+    float* scratch, int64_t* ids, float* weights,
+) noexcept nogil:
+    """`scratch` holds 3 * experts floats. A NaN logit gives valid ids with NaN weights."""
+    cdef float* scores = scratch
+    cdef float* ranking = scratch + experts
+    cdef float total = 0
+    cdef int k
+    if how.gating == SOFTMAX:
+        softmax(kernels, logits, scores, experts)
+    elif how.gating == SOFTMAX_OF_CHOSEN:
+        scores = logits
+    else:
+        kernels.score(SIGMOID if how.gating == SIGMOID_GATE else SQRT_SOFTPLUS, logits, 0, scores, experts)
+    memcpy(ranking, logits if how.on_logits else scores, 4 * <size_t>experts)
+    if how.bias:
+        kernels.scale_and_shift(ranking, experts, 1, how.bias)
+    if not (
+        (how.groups <= 1 or keep_best_groups(how, ranking, experts, ranking + experts))
+        and choose_best(ranking, experts, ids, how.top_k)
+    ):
+        for k in range(how.top_k):
+            ids[k], weights[k] = k, NAN
+        return
+
+    for k in range(how.top_k):
+        weights[k] = scores[ids[k]]
+    if how.gating == SOFTMAX_OF_CHOSEN:
+        softmax(kernels, weights, weights, how.top_k)
+    for k in range(how.top_k):
+        total += weights[k]
+    for k in range(how.top_k):
+        if how.normalize:
+            weights[k] /= max(total, how.least_sum)
+        weights[k] *= how.scale

@@ -1,0 +1,75 @@
+"""Random weights and routing, for trying the runtime and timing it without a model."""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from moe_cpu.files.writer import write_gguf
+from moe_cpu.formats import FORMATS
+from moe_cpu.quantizers import QUANTIZERS, quantize
+from moe_cpu.tensor import Tensor
+from moe_cpu.windows import Floats, Ids
+
+
+class Shape(NamedTuple):
+    hidden: int
+    width: int
+    experts: int
+    top_k: int
+
+
+def random_tensor(type: str, shape: Sequence[int], seed: int = 0) -> Tensor:
+    """Weights of about 1 / sqrt(width). A large tensor repeats a few hundred rows."""
+    rng = np.random.default_rng(seed)
+    width, count = shape[-1], math.prod(shape[:-1])
+    distinct, size = min(count, 509), width**-0.5
+    if type in QUANTIZERS:
+        rows = quantize(rng.standard_normal((distinct, width), np.float32) * size, type).packed
+    else:  # of random blocks, those whose scales happen to give weights of that size
+        format = FORMATS[type]
+        blocks = rng.integers(0, 256, (8192, format.block_bytes), np.uint8)
+        values = Tensor(blocks, type, (len(blocks), format.block_weights)).dequantize()
+        with np.errstate(all="ignore"):
+            distance = np.abs(np.log(np.abs(values).max(axis=1) / (2.5 * size)))
+        best = blocks[np.argsort(distance)[:64]]
+        rows = best[rng.integers(0, 64, (distinct, width // format.block_weights))]
+    return Tensor(rows if count == distinct else rows[rng.integers(0, distinct, count)], type, shape)
+
+
+def random_routing(
+    rng: np.random.Generator, tokens: int, shape: Shape, skewed: bool = False
+) -> tuple[Floats, Ids, Floats]:
+    """x, ids and weights. When skewed, the n-th most popular expert is 1 / n as likely."""
+    keys = rng.gumbel(size=(tokens, shape.experts))
+    if skewed:
+        keys -= np.log(1 + rng.permutation(shape.experts))
+    ids = np.ascontiguousarray(np.argpartition(-keys, shape.top_k - 1)[:, : shape.top_k])
+    x = rng.standard_normal((tokens, shape.hidden), np.float32)
+    return x, ids, np.full(ids.shape, 1 / shape.top_k, np.float32)
+
+
+def write_model(path: str | os.PathLike[str], type: str, shape: Shape, layers: int = 1) -> None:
+    """The MoE blocks of a qwen3moe model."""
+    hidden, width, experts, top_k = shape
+    kinds = {
+        "gate_inp": ("F32", (experts, hidden)),
+        "gate_exps": (type, (experts, width, hidden)),
+        "up_exps": (type, (experts, width, hidden)),
+        "down_exps": (type, (experts, hidden, width)),
+    }
+    block = {name: random_tensor(*kind, seed) for seed, (name, kind) in enumerate(kinds.items())}
+    keys = {
+        "block_count": layers,
+        "embedding_length": hidden,
+        "expert_count": experts,
+        "expert_used_count": top_k,
+    }
+    write_gguf(
+        path,
+        "qwen3moe",
+        {f"qwen3moe.{key}": value for key, value in keys.items()},
+        {f"blk.{i}.ffn_{name}.weight": block[name] for i in range(layers) for name in block},
+    )
