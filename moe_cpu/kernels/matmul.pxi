@@ -1,6 +1,6 @@
 # The one matmul. A strip is LANES rows, one per lane.
 cdef enum:
-    AHEAD = 512  # bytes that each lane prefetches
+    MAX_RUN = 32
     SLICE_WORDS = 20 * 1024 // (4 * LANES)  # unpacked at a time, to stay in L1
     SLICE_ROOM = SLICE_WORDS + 2 * 16 * 6  # the block that crosses that size
 
@@ -35,31 +35,34 @@ cdef inline void store_strip(const Product* p, Strip strip, int token, floats to
             out[lane * strip.step] = lane_of(values, lane)
 
 
-cdef inline void strip_in_registers(const Product* p, Strip strip, Call* call) noexcept nogil:
-    cdef floats totals[2]
-    cdef int token, t
-    call.rows = rows_of(p, strip)
-    call.out = totals
+cdef void strips_in_registers(const Product* p, Strip first, int run) noexcept nogil:
+    """`first`, and the strips that start one row later each."""
+    cdef floats totals[2 * MAX_RUN]
+    cdef int token, t, row, blocks = p.width // p.format.coding.block_weights
+    cdef Call call = Call(ONE_TOKEN, rows_of(p, first), blocks, run, p.x, &totals[0])
     for token in range(0, p.tokens, 2):
         call.operation = ONE_TOKEN if token + 1 == p.tokens else TWO_TOKENS
         call.x = p.x + token
-        (<Kernel>p.format.kernel)(call)
+        (<Kernel>p.format.kernel)(&call)
         for t in range(<int>call.operation):
-            store_strip(p, strip, token + t, totals[t])
+            for row in range(run):
+                store_strip(
+                    p, Strip(first.first + row, first.step), token + t, totals[row * call.operation + t]
+                )
 
 
 cdef void multiply_in_registers(const Product* p) noexcept nogil:
     """Each lane walks its own run of rows, as memory serves many streams faster than one."""
-    cdef Call call
-    cdef int run = p.row_count // LANES, row, index
-    call.blocks = p.width // p.format.coding.block_weights
-    call.ahead = AHEAD
+    cdef int run = p.row_count // LANES, row = 0, count, index
+    cdef int most = MAX_RUN if p.tokens <= 2 else 1  # further pairs find the rows in the cache
     if run > 1 and run * p.row_bytes % 2048 == 0:
         run -= 1  # or all lanes would compete for the same cache sets
-    for row in range(run):
-        strip_in_registers(p, Strip(row, run), &call)
+    while row < run:
+        count = min(run - row, most)
+        strips_in_registers(p, Strip(row, run), count)
+        row += count
     for index in range(run, strip_count(p)):
-        strip_in_registers(p, adjacent_strip(p, index), &call)
+        strips_in_registers(p, adjacent_strip(p, index), 1)
 
 
 cdef int unpack(const Product* p, Strip strip, int first, int count, words* out) noexcept nogil:
@@ -68,7 +71,7 @@ cdef int unpack(const Product* p, Strip strip, int first, int count, words* out)
     cdef uint8_t padded[LANES * 64]
     cdef int lane, whole = min(count, p.width // coding.block_weights - first)
     cdef size_t rest = p.row_bytes % coding.block_bytes
-    cdef Call call = Call(UNPACK, rows_of(p, strip), whole, NULL, 0, out)
+    cdef Call call = Call(UNPACK, rows_of(p, strip), whole, 1, NULL, out)
     call.rows.start += <size_t>first * coding.block_bytes
     (<Kernel>p.format.kernel)(&call)
     if whole == count or rest == 0:
@@ -82,7 +85,7 @@ cdef int unpack(const Product* p, Strip strip, int first, int count, words* out)
             call.rows.start + whole * coding.block_bytes + lane * call.rows.stride,
             rest,
         )
-    call = Call(UNPACK, Rows(&padded[0], 64), 1, NULL, 0, out + 2 * whole * coding.span)
+    call = Call(UNPACK, Rows(&padded[0], 64), 1, 1, NULL, out + 2 * whole * coding.span)
     (<Kernel>p.format.kernel)(&call)
     return whole + 1
 
@@ -109,26 +112,23 @@ ctypedef struct Slice:
 cdef inline void tile(
     Arithmetic how, int tokens, Slice* part, const uint32_t** x, floats* out
 ) noexcept nogil:
-    cdef floats totals[2 * TILE_TOKENS]
     cdef const uint32_t* tile_x[TILE_TOKENS]
     cdef const words* spans = part.spans
     cdef const uint8_t* upcoming = part.upcoming
     cdef size_t done = part.done, advance = part.bytes_per_span, line
     cdef int i
-    for i in range(2 * tokens):
-        tile_x[i // 2] = x[i // 2]
-        totals[i] = out[i]
+    for i in range(tokens):
+        tile_x[i] = x[i]
     for _ in range(part.count):
         line = 0
         while line < advance:
             prefetch(upcoming + line)
             line += 64
         upcoming += advance
-        multiply_span(how, 2, tokens, spans, tile_x, done, totals)
+        # The totals stay in memory, to leave the registers to the sums.
+        multiply_span(how, 2, tokens, spans, tile_x, done, <floats*>opaque(<uint8_t*>out))
         spans += 2 * unpacked_words(how)
         done += prepared_words(how)
-    for i in range(2 * tokens):
-        out[i] = totals[i]
     part.upcoming = upcoming
 
 
@@ -143,7 +143,7 @@ cdef inline void tiles(Arithmetic how, const Product* p, Slice* part, floats* ou
         size = (p.tokens - token) // left
         if size == 1:
             tile(how, 1, part, p.x + token, out + 2 * token)
-        elif size == 2:
+        elif size == 2 and TILE_TOKENS > 2:
             tile(how, 2, part, p.x + token, out + 2 * token)
         elif size == 3 and TILE_TOKENS > 3:
             tile(how, 3, part, p.x + token, out + 2 * token)

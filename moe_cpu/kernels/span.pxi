@@ -1,6 +1,7 @@
 # Where decoders and matmul meet: a decoder reads a block of LANES rows and emits its spans.
 cdef enum:
     MAX_SPAN_WORDS = 16
+    AHEAD = 256  # bytes that each lane prefetches
     # A span of prepared activations is its int8 words, then these.
     BIAS = 0  # MAGIC_BITS, less what the codes' zero point adds to the dot product
     PAIR_BIAS = 1
@@ -26,13 +27,14 @@ ctypedef struct Arithmetic:
     bint has_minimum
     int mode
 
+# Passed by value, and with all that changes behind pointers, so that the compiler sees constants.
 ctypedef struct Sink:
     Arithmetic arithmetic
     int tokens  # 0 stores the spans instead of multiplying them
-    const uint32_t* x[2]
-    size_t done  # words of x
-    floats totals[2]
+    const uint32_t** x
+    floats* totals
     words* unpacked
+    size_t* done  # words of x, or of `unpacked`
 
 
 cdef inline Arithmetic arithmetic_of(Coding coding) noexcept nogil:
@@ -79,8 +81,11 @@ cdef inline void multiply_span(
     cdef words sums[2 * TILE_TOKENS]
     cdef const words* span
     cdef const uint32_t* fields
+    cdef floats scales[2]
+    cdef floats minimums[2]
+    cdef floats updated[2]
     cdef floats term
-    cdef int k, i
+    cdef int k, i, s, t
     for k in range(how.length):
         for i in range(tokens * strips):
             span = spans + i % strips * unpacked_words(how)
@@ -95,20 +100,28 @@ cdef inline void multiply_span(
                 fields = x[i // strips] + done + how.length
                 sums[i] = dot_begin(how.mode, fields[BIAS], fields[PAIR_BIAS])
             sums[i] = dot4(how.mode, sums[i], span[k], x[i // strips] + done, k)
-    for i in range(tokens * strips):
-        if how.is_float:
+    if how.is_float:
+        for i in range(tokens * strips):
             totals[i] += as_floats(sums[i])
-            continue
-        span = spans + i % strips * unpacked_words(how) + how.length
-        fields = x[i // strips] + done + how.length
-        term = fused(
-            as_floats(dot_end(how.mode, sums[i], fields[BIAS])),
-            splat_bits(fields[SCALE]),
-            splat_bits(fields[MAGIC_TIMES_SCALE]),
-        )
-        totals[i] = fused(term, as_floats(span[0]), totals[i])
-        if how.has_minimum:
-            totals[i] = fused(splat_bits(fields[SUM]), as_floats(span[1]), totals[i])
+        return
+
+    # Everything is read before a total is stored, which the compiler must assume changes it.
+    for s in range(strips):
+        scales[s] = as_floats(spans[s * unpacked_words(how) + how.length])
+        minimums[s] = as_floats(spans[s * unpacked_words(how) + how.length + 1])
+    for t in range(tokens):
+        fields = x[t] + done + how.length
+        for s in range(strips):
+            term = fused(
+                as_floats(dot_end(how.mode, sums[t * strips + s], fields[BIAS])),
+                splat_bits(fields[SCALE]),
+                splat_bits(fields[MAGIC_TIMES_SCALE]),
+            )
+            updated[s] = fused(term, scales[s], totals[t * strips + s])
+            if how.has_minimum:
+                updated[s] = fused(splat_bits(fields[SUM]), minimums[s], updated[s])
+        for s in range(strips):
+            totals[t * strips + s] = updated[s]
 
 
 cdef inline Quad load(Rows rows, int offset) noexcept nogil:
@@ -116,6 +129,10 @@ cdef inline Quad load(Rows rows, int offset) noexcept nogil:
     cdef Quad quad
     transpose(rows.start + offset, rows.stride, quad.w)
     return quad
+
+
+cdef inline floats load_half(Rows rows, int offset) noexcept nogil:
+    return load_halves(rows.start + offset, rows.stride)
 
 
 cdef inline void load_words(Rows rows, int offset, int count, words* out) noexcept nogil:
@@ -134,7 +151,7 @@ cdef inline words byte(words v, int index) noexcept nogil:
 
 
 cdef inline void emit_with_minimum(
-    Sink* sink, const words* codes, floats scale, floats minimum
+    Sink sink, const words* codes, floats scale, floats minimum
 ) noexcept nogil:
     """Takes the next span of the block."""
     cdef words span[MAX_SPAN_WORDS + 2]
@@ -144,19 +161,19 @@ cdef inline void emit_with_minimum(
     span[length] = as_words(scale)
     span[length + 1] = as_words(minimum)
     if sink.tokens:
-        multiply_span(sink.arithmetic, 1, sink.tokens, span, sink.x, sink.done, sink.totals)
-        sink.done += prepared_words(sink.arithmetic)
+        multiply_span(sink.arithmetic, 1, sink.tokens, span, sink.x, sink.done[0], sink.totals)
+        sink.done[0] += prepared_words(sink.arithmetic)
     else:
-        for k in range(unpacked_words(sink.arithmetic)):
-            sink.unpacked[k] = span[k]
-        sink.unpacked += 2 * unpacked_words(sink.arithmetic)  # a tile's two strips alternate
+        for k in range(length + (0 if sink.arithmetic.is_float else 1 + sink.arithmetic.has_minimum)):
+            sink.unpacked[sink.done[0] + k] = span[k]
+        sink.done[0] += 2 * unpacked_words(sink.arithmetic)  # a tile's two strips alternate
 
 
-cdef inline void emit(Sink* sink, const words* codes, floats scale) noexcept nogil:
+cdef inline void emit(Sink sink, const words* codes, floats scale) noexcept nogil:
     emit_with_minimum(sink, codes, scale, splat(0))
 
 
-ctypedef void (*Decoder)(Rows, Sink*) noexcept nogil
+ctypedef void (*Decoder)(Rows, Sink) noexcept nogil
 
 cdef enum Operation:
     UNPACK = 0
@@ -168,9 +185,9 @@ ctypedef struct Call:
     Operation operation
     Rows rows
     int blocks
+    int run  # rows for each lane, one after another; 1 when unpacking
     const uint32_t** x
-    size_t ahead  # prefetch distance in bytes
-    void* out  # unpacked spans, a total per token, or the Coding
+    void* out  # unpacked spans, totals by row and token, or the Coding
 
 ctypedef void (*Kernel)(const Call*) noexcept nogil
 
@@ -178,27 +195,27 @@ ctypedef void (*Kernel)(const Call*) noexcept nogil
 cdef inline void decode_blocks(
     const Call* call, Decoder decode, Coding coding, int tokens
 ) noexcept nogil:
-    cdef Sink sink
+    cdef const uint32_t* x[2]
+    cdef floats totals[2]
+    cdef size_t done = 0
+    cdef Sink sink = Sink(arithmetic_of(coding), tokens, &x[0], &totals[0], <words*>call.out, &done)
     cdef Rows rows = call.rows
-    cdef size_t ahead = call.ahead
-    cdef unsigned block, blocks_per_line = max(1, 64 // coding.block_bytes)
-    cdef int t, line, lane
-    sink.arithmetic = arithmetic_of(coding)
-    sink.tokens = tokens
-    sink.done = 0
-    sink.unpacked = <words*>call.out
+    cdef int row, t, line, lane
     for t in range(tokens):
-        sink.x[t] = call.x[t]
-        sink.totals[t] = splat(0)
-    for block in range(<unsigned>call.blocks):
-        if ahead and block % blocks_per_line == 0:
-            for line in range((coding.block_bytes + 63) // 64):
-                for lane in range(LANES):
-                    prefetch(rows.start + ahead + 64 * line + lane * rows.stride)
-        decode(rows, &sink)
-        rows.start += coding.block_bytes
-    for t in range(tokens):
-        (<floats*>call.out)[t] = sink.totals[t]
+        x[t] = call.x[t]
+    for row in range(call.run):
+        done = 0
+        for t in range(tokens):
+            totals[t] = splat(0)
+        for _ in range(call.blocks):
+            if tokens and (<size_t>rows.start & 63) < <size_t>coding.block_bytes:
+                for line in range((coding.block_bytes + 63) // 64):
+                    for lane in range(LANES):
+                        prefetch(rows.start + AHEAD + 64 * line + lane * rows.stride)
+            decode(rows, sink)
+            rows.start = opaque(rows.start + coding.block_bytes)
+        for t in range(tokens):
+            (<floats*>call.out)[row * tokens + t] = totals[t]
 
 
 cdef inline void serve(const Call* call, Decoder decode, Coding coding) noexcept nogil:

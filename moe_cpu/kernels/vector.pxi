@@ -9,6 +9,8 @@ cdef extern from * nogil:
         SIGN_FLIP  # xor with a signed byte to get the code that dot4 takes
         DOT_MODES
 
+    floats load_whole(const void*)
+    void store_whole(void*, floats)
     words splat_word(uint32_t)
     floats splat(float)
     floats as_floats(words)
@@ -21,11 +23,14 @@ cdef extern from * nogil:
     words add_bytes(words, words)
     words bytes_above(words, uint8_t)
     float lane_of(floats, int)
+    const uint8_t* opaque(const uint8_t*)
     void prefetch(const void*)
     words gather(const uint32_t* table, words index)
 
     floats fused(floats, floats, floats)
     floats low_half(words)
+    # A float16 from each of LANES rows.
+    floats load_halves(const uint8_t*, size_t stride)
     # Each byte of `index` is below 16.
     words lookup(const uint8_t* table, words index)
     # 16 bytes from each of LANES rows, as four words per lane.
@@ -62,11 +67,9 @@ cdef inline floats with_one_nan(floats v) noexcept nogil:
 
 cdef inline floats load_floats(const void* source, int available) noexcept nogil:
     """Lanes past `available` are zero, and their memory is not touched."""
-    cdef floats whole, partial
     if available >= LANES:
-        memcpy(&whole, source, sizeof(floats))
-        return whole
-    partial = splat(0)
+        return load_whole(source)
+    cdef floats partial = splat(0)
     memcpy(&partial, source, 4 * available)
     return partial
 
@@ -74,7 +77,7 @@ cdef inline floats load_floats(const void* source, int available) noexcept nogil
 cdef inline void store_floats(void* target, floats v, int available) noexcept nogil:
     cdef floats partial
     if available >= LANES:
-        memcpy(target, &v, sizeof(floats))
+        store_whole(target, v)
     else:
         partial = v
         memcpy(target, &partial, 4 * available)

@@ -41,8 +41,8 @@ cdef inline floats odd_factor(words scales, int start, int width) noexcept nogil
     return to_floats(bits(scales, start - 1, (2 << width) - 2) | 1)
 
 
-cdef inline void decode_iq2_xxs(Rows rows, Sink* sink) noexcept nogil:
-    cdef floats scale = leading_scale(rows) * splat(0.125)
+cdef inline void decode_iq2_xxs(Rows rows, Sink sink) noexcept nogil:
+    cdef floats scale = load_half(rows, 0) * splat(0.125)
     cdef words packed[16]
     cdef words codes[8]
     cdef words signs
@@ -55,8 +55,8 @@ cdef inline void decode_iq2_xxs(Rows rows, Sink* sink) noexcept nogil:
         emit(sink, codes, scale * odd_factor(packed[2 * span + 1], 28, 4))
 
 
-cdef inline void decode_iq2_xs(Rows rows, Sink* sink) noexcept nogil:
-    cdef floats scale = leading_scale(rows) * splat(0.125)
+cdef inline void decode_iq2_xs(Rows rows, Sink sink) noexcept nogil:
+    cdef floats scale = load_half(rows, 0) * splat(0.125)
     cdef Quad tail = load(rows, 58)
     cdef words packed[16]
     cdef words codes[4]
@@ -79,8 +79,8 @@ cdef inline void decode_iq2_xs(Rows rows, Sink* sink) noexcept nogil:
             emit(sink, codes, scale * odd_factor(scales, 4 * span, 4))
 
 
-cdef inline void decode_iq2_s(Rows rows, Sink* sink) noexcept nogil:
-    cdef floats scale = leading_scale(rows) * splat(0.125)
+cdef inline void decode_iq2_s(Rows rows, Sink sink) noexcept nogil:
+    cdef floats scale = load_half(rows, 0) * splat(0.125)
     cdef Quad tail = load(rows, 66)
     cdef words packed[16]  # eight words of indices, then eight of signs
     cdef words codes[8]
@@ -97,8 +97,8 @@ cdef inline void decode_iq2_s(Rows rows, Sink* sink) noexcept nogil:
             emit(sink, codes + 4 * span, scale * odd_factor(scales, 4 * span, 4))
 
 
-cdef inline void decode_iq3_xxs(Rows rows, Sink* sink) noexcept nogil:
-    cdef floats scale = leading_scale(rows) * splat(0.25)
+cdef inline void decode_iq3_xxs(Rows rows, Sink sink) noexcept nogil:
+    cdef floats scale = load_half(rows, 0) * splat(0.25)
     cdef words packed[24]  # sixteen words of indices, then eight of signs and scales
     cdef words codes[8]
     cdef words signs, index
@@ -112,8 +112,8 @@ cdef inline void decode_iq3_xxs(Rows rows, Sink* sink) noexcept nogil:
         emit(sink, codes, scale * odd_factor(packed[16 + span], 28, 4))
 
 
-cdef inline void decode_iq3_s(Rows rows, Sink* sink) noexcept nogil:
-    cdef floats scale = leading_scale(rows)
+cdef inline void decode_iq3_s(Rows rows, Sink sink) noexcept nogil:
+    cdef floats scale = load_half(rows, 0)
     cdef words scales = load(rows, 94).w[3]
     cdef words packed[18]  # sixteen words of indices, then two of their ninth bits
     cdef words signs[8]
@@ -131,8 +131,8 @@ cdef inline void decode_iq3_s(Rows rows, Sink* sink) noexcept nogil:
         emit(sink, codes, scale * odd_factor(scales >> 4 * span, 0, 4))
 
 
-cdef inline void decode_iq1_s(Rows rows, Sink* sink) noexcept nogil:
-    cdef floats block_scale = leading_scale(rows), scale
+cdef inline void decode_iq1_s(Rows rows, Sink sink) noexcept nogil:
+    cdef floats block_scale = load_half(rows, 0), scale
     cdef words packed[12]  # eight words of indices, then 16 bits for each span
     cdef words codes[8]
     cdef words high, entry, shift
@@ -148,7 +148,7 @@ cdef inline void decode_iq1_s(Rows rows, Sink* sink) noexcept nogil:
         emit_with_minimum(sink, codes, scale, as_floats(shift))
 
 
-cdef inline void decode_iq1_m(Rows rows, Sink* sink) noexcept nogil:
+cdef inline void decode_iq1_m(Rows rows, Sink sink) noexcept nogil:
     cdef Quad tail = load(rows, 40)
     # The float16 scale is spread over the top nibbles of the four 16-bit words of span scales.
     cdef words nibbles = bits(tail.w[2], 12, 0x000F000F) | bits(tail.w[3], 4, 0x0F000F00)

@@ -6,7 +6,7 @@ cdef inline floats scale_byte(const words* scales, int index) noexcept nogil:
     return to_floats(shift_signed(scales[index // 4] << (24 - 8 * (index % 4)), 24))
 
 
-cdef inline void decode_q2_k(Rows rows, Sink* sink) noexcept nogil:
+cdef inline void decode_q2_k(Rows rows, Sink sink) noexcept nogil:
     cdef Quad scales = load(rows, 0)
     cdef words tail = load(rows, 68).w[3]
     cdef floats scale = low_half(tail), minimum = -high_half(tail)
@@ -28,8 +28,8 @@ cdef inline void decode_q2_k(Rows rows, Sink* sink) noexcept nogil:
             )
 
 
-cdef inline void decode_q3_k(Rows rows, Sink* sink) noexcept nogil:
-    cdef floats scale = trailing_scale(rows, 110)
+cdef inline void decode_q3_k(Rows rows, Sink sink) noexcept nogil:
+    cdef floats scale = load_half(rows, 108)
     cdef Quad tail = load(rows, 92)
     cdef words scales[4]
     cdef words high[8]
@@ -51,7 +51,7 @@ cdef inline void decode_q3_k(Rows rows, Sink* sink) noexcept nogil:
             emit(sink, codes, scale * scale_byte(scales, 8 * half + span))
 
 
-cdef inline void decode_q4_or_q5_k(Rows rows, Sink* sink, bint has_fifth) noexcept nogil:
+cdef inline void decode_q4_or_q5_k(Rows rows, Sink sink, bint has_fifth) noexcept nogil:
     cdef Quad head = load(rows, 0)
     cdef floats scale = low_half(head.w[0]), minimum = -high_half(head.w[0])
     cdef words factors[4]  # eight 6-bit scales, then eight minimums
@@ -76,16 +76,16 @@ cdef inline void decode_q4_or_q5_k(Rows rows, Sink* sink, bint has_fifth) noexce
         )
 
 
-cdef inline void decode_q4_k(Rows rows, Sink* sink) noexcept nogil:
+cdef inline void decode_q4_k(Rows rows, Sink sink) noexcept nogil:
     decode_q4_or_q5_k(rows, sink, False)
 
 
-cdef inline void decode_q5_k(Rows rows, Sink* sink) noexcept nogil:
+cdef inline void decode_q5_k(Rows rows, Sink sink) noexcept nogil:
     decode_q4_or_q5_k(rows, sink, True)
 
 
-cdef inline void decode_q6_k(Rows rows, Sink* sink) noexcept nogil:
-    cdef floats scale = trailing_scale(rows, 210)
+cdef inline void decode_q6_k(Rows rows, Sink sink) noexcept nogil:
+    cdef floats scale = load_half(rows, 208)
     cdef Quad scales = load(rows, 192)
     cdef words low[16]
     cdef words high[8]
@@ -103,7 +103,7 @@ cdef inline void decode_q6_k(Rows rows, Sink* sink) noexcept nogil:
             emit(sink, codes, scale * scale_byte(scales.w, 8 * half + span))
 
 
-cdef inline void decode_iq4_xs(Rows rows, Sink* sink) noexcept nogil:
+cdef inline void decode_iq4_xs(Rows rows, Sink sink) noexcept nogil:
     cdef Quad head = load(rows, 0)
     cdef floats scale = low_half(head.w[0])
     cdef words codes[8]

@@ -1,13 +1,13 @@
 # Floats, and the formats whose blocks are a scale and packed codes.
 
 
-cdef inline void decode_f32(Rows rows, Sink* sink) noexcept nogil:
+cdef inline void decode_f32(Rows rows, Sink sink) noexcept nogil:
     cdef words values[16]
     load_words(rows, 0, 16, values)
     emit(sink, values, splat(1))
 
 
-cdef inline void decode_16_bit(Rows rows, Sink* sink, bint is_brain) noexcept nogil:
+cdef inline void decode_16_bit(Rows rows, Sink sink, bint is_brain) noexcept nogil:
     cdef words pairs[8]
     cdef words values[16]
     cdef int k
@@ -18,24 +18,16 @@ cdef inline void decode_16_bit(Rows rows, Sink* sink, bint is_brain) noexcept no
     emit(sink, values, splat(1))
 
 
-cdef inline void decode_f16(Rows rows, Sink* sink) noexcept nogil:
+cdef inline void decode_f16(Rows rows, Sink sink) noexcept nogil:
     decode_16_bit(rows, sink, False)
 
 
-cdef inline void decode_bf16(Rows rows, Sink* sink) noexcept nogil:
+cdef inline void decode_bf16(Rows rows, Sink sink) noexcept nogil:
     decode_16_bit(rows, sink, True)
 
 
-cdef inline floats leading_scale(Rows rows) noexcept nogil:
-    return low_half(load(rows, 0).w[0])
-
-
-cdef inline floats trailing_scale(Rows rows, int block_bytes) noexcept nogil:
-    return high_half(load(rows, block_bytes - 16).w[3])
-
-
-cdef inline void decode_q1_0(Rows rows, Sink* sink) noexcept nogil:
-    cdef floats scale = leading_scale(rows)
+cdef inline void decode_q1_0(Rows rows, Sink sink) noexcept nogil:
+    cdef floats scale = load_half(rows, 0)
     cdef Quad packed = load(rows, 2)
     cdef words codes[8]
     cdef int span, k
@@ -45,7 +37,7 @@ cdef inline void decode_q1_0(Rows rows, Sink* sink) noexcept nogil:
         emit(sink, codes, scale)
 
 
-cdef inline void emit_bit_pairs(Sink* sink, Quad packed, floats scale) noexcept nogil:
+cdef inline void emit_bit_pairs(Sink sink, Quad packed, floats scale) noexcept nogil:
     cdef words codes[8]
     cdef int span, k
     for span in range(2):
@@ -54,12 +46,12 @@ cdef inline void emit_bit_pairs(Sink* sink, Quad packed, floats scale) noexcept 
         emit(sink, codes, scale)
 
 
-cdef inline void decode_q2_0(Rows rows, Sink* sink) noexcept nogil:
-    emit_bit_pairs(sink, load(rows, 2), leading_scale(rows))
+cdef inline void decode_q2_0(Rows rows, Sink sink) noexcept nogil:
+    emit_bit_pairs(sink, load(rows, 2), load_half(rows, 0))
 
 
-cdef inline void decode_pq2_0(Rows rows, Sink* sink) noexcept nogil:
-    cdef floats scale = leading_scale(rows)
+cdef inline void decode_pq2_0(Rows rows, Sink sink) noexcept nogil:
+    cdef floats scale = load_half(rows, 0)
     emit_bit_pairs(sink, load(rows, 2), scale)
     emit_bit_pairs(sink, load(rows, 18), scale)
 
@@ -89,20 +81,20 @@ cdef inline void add_fifth_bits(words fifth, words* codes) noexcept nogil:
         codes[k] |= (bits(fifth, 4 * k, 0xF) * 0x02040810) & 0x10101010
 
 
-cdef inline void decode_q4_0(Rows rows, Sink* sink) noexcept nogil:
+cdef inline void decode_q4_0(Rows rows, Sink sink) noexcept nogil:
     cdef words codes[8]
     load_nibbles(rows, 2, codes)
-    emit(sink, codes, leading_scale(rows))
+    emit(sink, codes, load_half(rows, 0))
 
 
-cdef inline void decode_q4_1(Rows rows, Sink* sink) noexcept nogil:
+cdef inline void decode_q4_1(Rows rows, Sink sink) noexcept nogil:
     cdef words head = load(rows, 0).w[0]
     cdef words codes[8]
     load_nibbles(rows, 4, codes)
     emit_with_minimum(sink, codes, low_half(head), high_half(head))
 
 
-cdef inline void decode_q5_0(Rows rows, Sink* sink) noexcept nogil:
+cdef inline void decode_q5_0(Rows rows, Sink sink) noexcept nogil:
     cdef Quad head = load(rows, 0)
     cdef words codes[8]
     load_nibbles(rows, 6, codes)
@@ -110,7 +102,7 @@ cdef inline void decode_q5_0(Rows rows, Sink* sink) noexcept nogil:
     emit(sink, codes, low_half(head.w[0]))
 
 
-cdef inline void decode_q5_1(Rows rows, Sink* sink) noexcept nogil:
+cdef inline void decode_q5_1(Rows rows, Sink sink) noexcept nogil:
     cdef Quad head = load(rows, 0)
     cdef words codes[8]
     load_nibbles(rows, 8, codes)
@@ -118,23 +110,23 @@ cdef inline void decode_q5_1(Rows rows, Sink* sink) noexcept nogil:
     emit_with_minimum(sink, codes, low_half(head.w[0]), high_half(head.w[0]))
 
 
-cdef inline void decode_q8_0(Rows rows, Sink* sink) noexcept nogil:
+cdef inline void decode_q8_0(Rows rows, Sink sink) noexcept nogil:
     cdef words codes[8]
     cdef int k
     load_words(rows, 2, 8, codes)
     for k in range(8):
         codes[k] ^= splat_word(SIGN_FLIP) * 0x01010101
-    emit(sink, codes, leading_scale(rows))
+    emit(sink, codes, load_half(rows, 0))
 
 
-cdef inline void decode_iq4_nl(Rows rows, Sink* sink) noexcept nogil:
+cdef inline void decode_iq4_nl(Rows rows, Sink sink) noexcept nogil:
     cdef words codes[8]
     load_nibbles(rows, 2, codes)
     translate(IQ4_CODES, codes, 8)
-    emit(sink, codes, leading_scale(rows))
+    emit(sink, codes, load_half(rows, 0))
 
 
-cdef inline void decode_mxfp4(Rows rows, Sink* sink) noexcept nogil:
+cdef inline void decode_mxfp4(Rows rows, Sink sink) noexcept nogil:
     cdef words exponent = bits(load(rows, 0).w[0], -23, 0x7F800000)
     cdef words codes[8]
     load_nibbles(rows, 1, codes)
@@ -143,7 +135,7 @@ cdef inline void decode_mxfp4(Rows rows, Sink* sink) noexcept nogil:
     emit(sink, codes, as_floats(larger(exponent - 0x800000, (exponent >> 2) + 0x200000)))
 
 
-cdef inline void decode_nvfp4(Rows rows, Sink* sink) noexcept nogil:
+cdef inline void decode_nvfp4(Rows rows, Sink sink) noexcept nogil:
     cdef words scales = load(rows, 0).w[0], e4m3
     cdef words packed[8]
     cdef words codes[4]
@@ -157,8 +149,8 @@ cdef inline void decode_nvfp4(Rows rows, Sink* sink) noexcept nogil:
         emit(sink, codes, low_half(bits(e4m3, -7, 0x3F80)) * splat(128))
 
 
-cdef inline void decode_tq2_0(Rows rows, Sink* sink) noexcept nogil:
-    cdef floats scale = trailing_scale(rows, 66)
+cdef inline void decode_tq2_0(Rows rows, Sink sink) noexcept nogil:
+    cdef floats scale = load_half(rows, 64)
     cdef words packed[8]
     cdef words codes[8]
     cdef int half, span, k
@@ -177,8 +169,8 @@ cdef inline words next_trits(words* fractions) noexcept nogil:
     return (bytes_above(v, 85) & 0x01010101) + (bytes_above(v, 170) & 0x01010101)
 
 
-cdef inline void decode_tq1_0(Rows rows, Sink* sink) noexcept nogil:
-    cdef floats scale = trailing_scale(rows, 54)
+cdef inline void decode_tq1_0(Rows rows, Sink sink) noexcept nogil:
+    cdef floats scale = load_half(rows, 52)
     cdef words fractions[13]
     cdef words codes[8]
     cdef int span, k

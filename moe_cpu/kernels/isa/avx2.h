@@ -27,9 +27,10 @@ OP words dot4(int mode, words sum, words codes, const uint32_t *x, int k) {
     raw w = (raw)codes, a = (raw)splat_word(x[k]);
     if (mode == SIGNED) a = _mm256_sign_epi8(a, w), w = _mm256_abs_epi8(w);
     raw pairs = _mm256_maddubs_epi16(w, a);
-    if (mode >= WIDENING) sum += widen(pairs);
-    else sum = mode == NARROW && k == 0 ? (words)pairs : (words)_mm256_add_epi16((raw)sum, pairs);
-    __asm__("" : "+x"(sum)); /* or the compiler reassociates the chain and spills */
+    if (mode == NARROW && k == 0) return (words)pairs;
+    /* Given intrinsics, compilers reassociate the chain of adds and spill. */
+    if (mode >= WIDENING) __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(widen(pairs)));
+    else __asm__("vpaddw %1, %0, %0" : "+x"(sum) : "x"(pairs));
     return sum;
 }
 OP words dot_end(int mode, words sum, uint32_t bias) {

@@ -19,6 +19,11 @@ CALLED floats low_half(words v) {
     return (floats)((words)((floats)magnitude * 0x1p112f) | (special & 0x7F800000) | (v & 0x8000) << 16);
 }
 
+CALLED floats load_halves(const uint8_t *p, size_t stride) {
+    words v = {read_half(p), read_half(p + stride), read_half(p + 2 * stride), read_half(p + 3 * stride)};
+    return low_half(v);
+}
+
 CALLED words lookup(const uint8_t *table, words index) {
     bytes found = (bytes)index;
     for (int i = 0; i < 4 * LANES; i++) found[i] = table[found[i]];

@@ -14,7 +14,10 @@ typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef int32_t signed_words __attribute__((vector_size(4 * LANES)));
 typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
 typedef float floats __attribute__((vector_size(4 * LANES)));
+typedef floats unaligned_floats __attribute__((aligned(1)));
 
+OP floats load_whole(const void *p) { return *(const unaligned_floats *)p; }
+OP void store_whole(void *p, floats v) { *(unaligned_floats *)p = v; }
 OP words splat_word(uint32_t value) { return value + (words){0}; }
 OP floats splat(float value) { return value - (floats){0}; }
 OP floats as_floats(words v) { return (floats)v; }
@@ -27,14 +30,23 @@ OP words is_nan(floats v) { return (words)(v != v); }
 OP words add_bytes(words a, words b) { return (words)((bytes)a + (bytes)b); }
 OP words bytes_above(words v, uint8_t limit) { return (words)((bytes)v > limit); }
 OP float lane_of(floats v, int lane) { return v[lane]; }
+OP uint16_t read_half(const uint8_t *p) {
+    uint16_t half;
+    memcpy(&half, p, 2);
+    return half;
+}
+/* Hides where a pointer came from, to stop the compiler from spending registers on it. */
+OP const uint8_t *opaque(const uint8_t *p) {
+    __asm__ volatile("" : "+r"(p));
+    return p;
+}
 OP void prefetch(const void *p) { __builtin_prefetch(p, 0, 2); }
 
 /* Scalar loads: gather instructions are slow on Zen and under Intel's Downfall microcode. */
 OP words gather(const uint32_t *table, words index) {
-    uint32_t at[LANES];
+    union { words all; uint32_t at[LANES]; } stored = {index};
     words found = {0};
-    memcpy(at, &index, sizeof at);
-    __asm__("" : "+m"(at));
-    for (int lane = 0; lane < LANES; lane++) found[lane] = table[at[lane]];
+    __asm__("" : "+m"(stored));
+    for (int lane = 0; lane < LANES; lane++) found[lane] = table[stored.at[lane]];
     return found;
 }

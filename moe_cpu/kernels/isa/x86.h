@@ -14,6 +14,7 @@ OP raw load_every_fourth_row(const uint8_t *p, size_t stride) {
     return _mm512_inserti32x4(v, _mm_loadu_si128((const void *)(p + 12 * stride)), 3);
 }
 OP floats low_half(words v) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((raw)v)); }
+OP floats join_halves(const __m128i *h) { return _mm512_cvtph_ps(_mm256_set_m128i(h[1], h[0])); }
 #else
 #define X86(name) _mm256_##name
 typedef __m256i raw;
@@ -25,9 +26,16 @@ OP floats low_half(words v) {
     raw halves = _mm256_shuffle_epi8((raw)v, _mm256_set1_epi64x(0x0D0C090805040100));
     return _mm256_cvtph_ps(_mm256_castsi256_si128(_mm256_permute4x64_epi64(halves, 8)));
 }
+OP floats join_halves(const __m128i *h) { return _mm256_cvtph_ps(h[0]); }
 #endif
 
 OP floats fused(floats a, floats b, floats c) { return X86(fmadd_ps)(a, b, c); }
+
+OP floats load_halves(const uint8_t *p, size_t stride) {
+    uint16_t __attribute__((vector_size(16))) halves[LANES / 8] = {0};
+    for (int lane = 0; lane < LANES; lane++) halves[lane / 8][lane % 8] = read_half(p + lane * stride);
+    return join_halves((const __m128i *)halves);
+}
 
 OP words lookup(const uint8_t *table, words index) {
     return (words)X86(shuffle_epi8)(repeat_16_bytes(_mm_loadu_si128((const void *)table)), (raw)index);
