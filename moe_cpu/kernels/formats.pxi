@@ -3,13 +3,13 @@
 # Codes with a zero of 128 are signed bytes, xored with SIGN_FLIP.
 
 cdef api void F32(const Call* call) noexcept nogil:
-    serve(call, decode_f32, Coding(16, 64, 16, 0, 0, False, NATURAL))
+    serve(call, decode_f32, Coding(16, 64, 8, 0, 0, False, NATURAL))
 
 cdef api void F16(const Call* call) noexcept nogil:
-    serve(call, decode_f16, Coding(16, 32, 16, 0, 0, False, NATURAL))
+    serve(call, decode_f16, Coding(16, 32, 8, 0, 0, False, NATURAL))
 
 cdef api void BF16(const Call* call) noexcept nogil:
-    serve(call, decode_bf16, Coding(16, 32, 16, 0, 0, False, NATURAL))
+    serve(call, decode_bf16, Coding(16, 32, 8, 0, 0, False, NATURAL))
 
 cdef api void Q1_0(const Call* call) noexcept nogil:
     serve(call, decode_q1_0, Coding(128, 18, 32, 1, 2, False, PLANES_OF_8))

@@ -18,7 +18,7 @@ cdef enum Order:
 ctypedef struct Coding:
     int block_weights
     int block_bytes
-    int span  # 16 or 32 weights
+    int span  # 16 or 32 weights; 8 floats
     int zero
     int largest  # code; 0 for float weights
     bint has_minimum

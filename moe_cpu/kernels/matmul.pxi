@@ -74,10 +74,11 @@ cdef int unpack(const Product* p, Strip strip, int first, int count, words* out)
     cdef Call call = Call(UNPACK, rows_of(p, strip), whole, 1, NULL, out)
     call.rows.start += <size_t>first * coding.block_bytes
     (<Kernel>p.format.kernel)(&call)
+    cdef int spans = whole * coding.block_weights // coding.span
     if whole == count or rest == 0:
-        return whole * coding.block_weights // coding.span
+        return spans
 
-    # Only float rows can end inside a block, and their blocks are single spans.
+    # Only float rows can end inside a block.
     memset(padded, 0, sizeof(padded))
     for lane in range(LANES):
         memcpy(
@@ -85,9 +86,9 @@ cdef int unpack(const Product* p, Strip strip, int first, int count, words* out)
             call.rows.start + whole * coding.block_bytes + lane * call.rows.stride,
             rest,
         )
-    call = Call(UNPACK, Rows(&padded[0], 64), 1, 1, NULL, out + 2 * whole * coding.span)
+    call = Call(UNPACK, Rows(&padded[0], 64), 1, 1, NULL, out + 2 * spans * coding.span)
     (<Kernel>p.format.kernel)(&call)
-    return whole + 1
+    return spans + (p.width % coding.block_weights + coding.span - 1) // coding.span
 
 
 cdef inline int blocks_per_slice(const Product* p) noexcept nogil:
@@ -109,6 +110,27 @@ ctypedef struct Slice:
     size_t bytes_per_span  # of `upcoming`
 
 
+cdef inline void tile_span(
+    Arithmetic how, int tokens, const words* spans, const uint32_t** x, size_t done, floats* totals
+) noexcept nogil:
+    cdef words sums[2 * TILE_TOKENS]
+    cdef floats scales[2]
+    cdef floats minimums[2]
+    cdef floats updated[2]
+    cdef int s, t
+    span_sums(how, 2, tokens, spans, x, done, sums)
+    # What a pair of totals needs is read before they are stored, as it might have changed then.
+    for s in range(0 if how.is_float else 2):
+        scales[s] = as_floats(spans[s * unpacked_words(how) + how.length])
+        minimums[s] = as_floats(spans[s * unpacked_words(how) + how.length + 1])
+    for t in range(tokens):
+        for s in range(2):
+            updated[s] = add_span(
+                how, totals[2 * t + s], sums[2 * t + s], x[t] + done + how.length, scales[s], minimums[s]
+            )
+        totals[2 * t], totals[2 * t + 1] = updated[0], updated[1]
+
+
 cdef inline void tile(
     Arithmetic how, int tokens, Slice* part, const uint32_t** x, floats* out
 ) noexcept nogil:
@@ -126,7 +148,7 @@ cdef inline void tile(
             line += 64
         upcoming += advance
         # The totals stay in memory, to leave the registers to the sums.
-        multiply_span(how, 2, tokens, spans, tile_x, done, <floats*>opaque(<uint8_t*>out))
+        tile_span(how, tokens, spans, tile_x, done, <floats*>opaque(<uint8_t*>out))
         spans += 2 * unpacked_words(how)
         done += prepared_words(how)
     part.upcoming = upcoming
@@ -171,7 +193,7 @@ cdef inline void tiles_in_mode(int mode, const Product* p, Slice* part, floats* 
 cdef void multiply_slice(const Product* p, Slice* part, floats* out) noexcept nogil:
     cdef Arithmetic how = arithmetic_of(p.format.coding)
     if how.is_float:
-        tiles(Arithmetic(16, True, False, 0), p, part, out)
+        tiles(Arithmetic(8, True, False, 0), p, part, out)
     elif how.mode == 0 or DOT_MODES == 1:
         tiles_in_mode(0, p, part, out)
     elif how.mode == 1:

@@ -1,6 +1,5 @@
 # Where decoders and matmul meet: a decoder reads a block of LANES rows and emits its spans.
 cdef enum:
-    MAX_SPAN_WORDS = 16
     AHEAD = 256  # bytes that each lane prefetches
     # A span of prepared activations is its int8 words, then these.
     BIAS = 0  # MAGIC_BITS, less what the codes' zero point adds to the dot product
@@ -20,21 +19,31 @@ ctypedef struct Rows:
 ctypedef struct Quad:
     words w[4]
 
-# What multiply_span needs of a Coding. Formats that agree on it share their tile kernels.
+# What multiplying needs of a Coding. Formats that agree on it share their tile kernels.
 ctypedef struct Arithmetic:
     int length  # words of codes in a span
     bint is_float
     bint has_minimum
     int mode
 
+# A span is added to the totals only after the next one's sums, which hides that step's latency.
+ctypedef struct Progress:
+    size_t done  # words of x, or of the unpacked spans
+    floats totals[2]
+    words sums[2]
+    const uint32_t* fields[2]
+    floats scale
+    floats minimum
+
+cdef uint32_t NO_FIELDS[SPAN_FIELDS]
+
 # Passed by value, and with all that changes behind pointers, so that the compiler sees constants.
 ctypedef struct Sink:
     Arithmetic arithmetic
     int tokens  # 0 stores the spans instead of multiplying them
     const uint32_t** x
-    floats* totals
     words* unpacked
-    size_t* done  # words of x, or of `unpacked`
+    Progress* progress
 
 
 cdef inline Arithmetic arithmetic_of(Coding coding) noexcept nogil:
@@ -69,59 +78,43 @@ cdef inline floats splat_bits(uint32_t value) noexcept nogil:
     return as_floats(splat_word(value))
 
 
-cdef inline void multiply_span(
+# Every product on every path is span_sums and then add_span, and each lane takes the same float
+# steps in the same order at any vector width. That is why the bits never differ.
+cdef inline void span_sums(
     Arithmetic how, int strips, int tokens,
-    const words* spans, const uint32_t** x, size_t done, floats* totals,
+    const words* spans, const uint32_t** x, size_t done, words* sums,
 ) noexcept nogil:
-    """totals[t * strips + s] += span s times token t.
-
-    Every product on every path comes from here, and each lane takes the same float steps in the
-    same order at any vector width. That is why the bits never differ.
-    """
-    cdef words sums[2 * TILE_TOKENS]
-    cdef const words* span
-    cdef const uint32_t* fields
-    cdef floats scales[2]
-    cdef floats minimums[2]
-    cdef floats updated[2]
-    cdef floats term
-    cdef int k, i, s, t
+    """sums[t * strips + s] = the codes of span s times token t."""
+    cdef const uint32_t* token
+    cdef words codes
+    cdef int k, i
     for k in range(how.length):
         for i in range(tokens * strips):
-            span = spans + i % strips * unpacked_words(how)
+            codes = spans[i % strips * unpacked_words(how) + k]
+            token = x[i // strips] + done
             if how.is_float:
-                term = splat_bits(x[i // strips][done + k])
                 sums[i] = as_words(
-                    fused(as_floats(span[k]), term, as_floats(sums[i])) if k
-                    else as_floats(span[k]) * term
+                    fused(as_floats(codes), splat_bits(token[k]), as_floats(sums[i])) if k
+                    else as_floats(codes) * splat_bits(token[k])
                 )
                 continue
             if k == 0:
-                fields = x[i // strips] + done + how.length
-                sums[i] = dot_begin(how.mode, fields[BIAS], fields[PAIR_BIAS])
-            sums[i] = dot4(how.mode, sums[i], span[k], x[i // strips] + done, k)
-    if how.is_float:
-        for i in range(tokens * strips):
-            totals[i] += as_floats(sums[i])
-        return
+                sums[i] = dot_begin(how.mode, token[how.length + BIAS], token[how.length + PAIR_BIAS])
+            sums[i] = dot4(how.mode, sums[i], codes, token, k)
 
-    # Everything is read before a total is stored, which the compiler must assume changes it.
-    for s in range(strips):
-        scales[s] = as_floats(spans[s * unpacked_words(how) + how.length])
-        minimums[s] = as_floats(spans[s * unpacked_words(how) + how.length + 1])
-    for t in range(tokens):
-        fields = x[t] + done + how.length
-        for s in range(strips):
-            term = fused(
-                as_floats(dot_end(how.mode, sums[t * strips + s], fields[BIAS])),
-                splat_bits(fields[SCALE]),
-                splat_bits(fields[MAGIC_TIMES_SCALE]),
-            )
-            updated[s] = fused(term, scales[s], totals[t * strips + s])
-            if how.has_minimum:
-                updated[s] = fused(splat_bits(fields[SUM]), minimums[s], updated[s])
-        for s in range(strips):
-            totals[t * strips + s] = updated[s]
+
+cdef inline floats add_span(
+    Arithmetic how, floats total, words sum, const uint32_t* fields, floats scale, floats minimum
+) noexcept nogil:
+    if how.is_float:
+        return total + as_floats(sum)
+    cdef floats term = fused(
+        as_floats(dot_end(how.mode, sum, fields[BIAS])),
+        splat_bits(fields[SCALE]),
+        splat_bits(fields[MAGIC_TIMES_SCALE]),
+    )
+    total = fused(term, scale, total)
+    return fused(splat_bits(fields[SUM]), minimum, total) if how.has_minimum else total
 
 
 cdef inline Quad load(Rows rows, int offset) noexcept nogil:
@@ -150,23 +143,41 @@ cdef inline words byte(words v, int index) noexcept nogil:
     return bits(v, 8 * index, 0xFF)
 
 
+cdef inline void add_waiting_span(Sink sink) noexcept nogil:
+    cdef Progress* state = sink.progress
+    cdef int t
+    for t in range(sink.tokens):
+        state.totals[t] = add_span(
+            sink.arithmetic, state.totals[t], state.sums[t], state.fields[t], state.scale, state.minimum
+        )
+
+
 cdef inline void emit_with_minimum(
     Sink sink, const words* codes, floats scale, floats minimum
 ) noexcept nogil:
     """Takes the next span of the block."""
-    cdef words span[MAX_SPAN_WORDS + 2]
-    cdef int k, length = sink.arithmetic.length
-    for k in range(length):
-        span[k] = codes[k]
-    span[length] = as_words(scale)
-    span[length + 1] = as_words(minimum)
-    if sink.tokens:
-        multiply_span(sink.arithmetic, 1, sink.tokens, span, sink.x, sink.done[0], sink.totals)
-        sink.done[0] += prepared_words(sink.arithmetic)
-    else:
-        for k in range(length + (0 if sink.arithmetic.is_float else 1 + sink.arithmetic.has_minimum)):
-            sink.unpacked[sink.done[0] + k] = span[k]
-        sink.done[0] += 2 * unpacked_words(sink.arithmetic)  # a tile's two strips alternate
+    cdef Arithmetic how = sink.arithmetic
+    cdef Progress* state = sink.progress
+    cdef words* unpacked
+    cdef words sums[2]
+    cdef int k, t
+    if sink.tokens == 0:
+        unpacked = sink.unpacked + state.done
+        for k in range(how.length):
+            unpacked[k] = codes[k]
+        if not how.is_float:
+            unpacked[how.length] = as_words(scale)
+        if how.has_minimum:
+            unpacked[how.length + 1] = as_words(minimum)
+        state.done += 2 * unpacked_words(how)  # a tile's two strips alternate
+        return
+    span_sums(how, 1, sink.tokens, codes, sink.x, state.done, sums)
+    add_waiting_span(sink)
+    for t in range(sink.tokens):
+        state.sums[t] = sums[t]
+        state.fields[t] = sink.x[t] + state.done + how.length
+    state.scale, state.minimum = scale, minimum
+    state.done += prepared_words(how)
 
 
 cdef inline void emit(Sink sink, const words* codes, floats scale) noexcept nogil:
@@ -196,17 +207,17 @@ cdef inline void decode_blocks(
     const Call* call, Decoder decode, Coding coding, int tokens
 ) noexcept nogil:
     cdef const uint32_t* x[2]
-    cdef floats totals[2]
-    cdef size_t done = 0
-    cdef Sink sink = Sink(arithmetic_of(coding), tokens, &x[0], &totals[0], <words*>call.out, &done)
+    cdef Progress state
+    cdef Sink sink = Sink(arithmetic_of(coding), tokens, &x[0], <words*>call.out, &state)
     cdef Rows rows = call.rows
     cdef int row, t, line, lane
     for t in range(tokens):
         x[t] = call.x[t]
     for row in range(call.run):
-        done = 0
+        state.done = 0
+        state.scale = state.minimum = splat(0)
         for t in range(tokens):
-            totals[t] = splat(0)
+            state.totals[t], state.sums[t], state.fields[t] = splat(0), splat_word(0), &NO_FIELDS[0]
         for _ in range(call.blocks):
             if tokens and (<size_t>rows.start & 63) < <size_t>coding.block_bytes:
                 for line in range((coding.block_bytes + 63) // 64):
@@ -214,8 +225,9 @@ cdef inline void decode_blocks(
                         prefetch(rows.start + AHEAD + 64 * line + lane * rows.stride)
             decode(rows, sink)
             rows.start = opaque(rows.start + coding.block_bytes)
+        add_waiting_span(sink)
         for t in range(tokens):
-            (<floats*>call.out)[row * tokens + t] = totals[t]
+            (<floats*>call.out)[row * tokens + t] = state.totals[t]
 
 
 cdef inline void serve(const Call* call, Decoder decode, Coding coding) noexcept nogil:

@@ -20,15 +20,19 @@ cdef extern from * nogil:
     words words_above(words, words)
     words floats_above(floats, floats)
     words is_nan(floats)
+    words times(words, uint32_t)
     words add_bytes(words, words)
     words bytes_above(words, uint8_t)
     float lane_of(floats, int)
     const uint8_t* opaque(const uint8_t*)
     void prefetch(const void*)
-    words gather(const uint32_t* table, words index)
+    void store_now(const words*)
+    # Each lane of `indices` is fields of `size` bytes.
+    words gather(const uint32_t* table, const words* indices, int field, int size)
 
     floats fused(floats, floats, floats)
     floats low_half(words)
+    floats high_half(words)
     # A float16 from each of LANES rows.
     floats load_halves(const uint8_t*, size_t stride)
     # Each byte of `index` is below 16.
@@ -54,10 +58,6 @@ cdef inline floats select_floats(words mask, floats chosen, floats other) noexce
 
 cdef inline words larger(words a, words b) noexcept nogil:
     return select(words_above(a, b), a, b)
-
-
-cdef inline floats high_half(words v) noexcept nogil:
-    return low_half(v >> 16)
 
 
 cdef inline floats with_one_nan(floats v) noexcept nogil:

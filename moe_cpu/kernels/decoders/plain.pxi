@@ -2,20 +2,23 @@
 
 
 cdef inline void decode_f32(Rows rows, Sink sink) noexcept nogil:
-    cdef words values[16]
-    load_words(rows, 0, 16, values)
-    emit(sink, values, splat(1))
+    cdef words values[8]
+    cdef int span
+    for span in range(2):
+        load_words(rows, 32 * span, 8, values)
+        emit(sink, values, splat(1))
 
 
 cdef inline void decode_16_bit(Rows rows, Sink sink, bint is_brain) noexcept nogil:
-    cdef words pairs[8]
-    cdef words values[16]
-    cdef int k
-    load_words(rows, 0, 8, pairs)
-    for k in range(8):
-        values[2 * k] = pairs[k] << 16 if is_brain else as_words(low_half(pairs[k]))
-        values[2 * k + 1] = pairs[k] & 0xFFFF0000U if is_brain else as_words(high_half(pairs[k]))
-    emit(sink, values, splat(1))
+    cdef words pairs[4]
+    cdef words values[8]
+    cdef int span, k
+    for span in range(2):
+        load_words(rows, 16 * span, 4, pairs)
+        for k in range(4):
+            values[2 * k] = pairs[k] << 16 if is_brain else as_words(low_half(pairs[k]))
+            values[2 * k + 1] = pairs[k] & 0xFFFF0000U if is_brain else as_words(high_half(pairs[k]))
+        emit(sink, values, splat(1))
 
 
 cdef inline void decode_f16(Rows rows, Sink sink) noexcept nogil:
@@ -78,7 +81,7 @@ cdef inline void add_fifth_bits(words fifth, words* codes) noexcept nogil:
     """Bit j of `fifth` belongs to weight j. The product moves four bits into four bytes."""
     cdef int k
     for k in range(8):
-        codes[k] |= (bits(fifth, 4 * k, 0xF) * 0x02040810) & 0x10101010
+        codes[k] |= times(bits(fifth, 4 * k, 0xF), 0x02040810) & 0x10101010
 
 
 cdef inline void decode_q4_0(Rows rows, Sink sink) noexcept nogil:

@@ -8,6 +8,7 @@ enum { TILE_TOKENS = 6, SIGN_FLIP = 0 };
 
 OP floats fused(floats a, floats b, floats c) { return vfmaq_f32(c, a, b); }
 OP floats low_half(words v) { return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(v))); }
+OP floats high_half(words v) { return low_half(v >> 16); }
 OP floats load_halves(const uint8_t *p, size_t stride) {
     words v = {read_half(p), read_half(p + stride), read_half(p + 2 * stride), read_half(p + 3 * stride)};
     return low_half(v);

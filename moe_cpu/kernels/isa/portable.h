@@ -19,6 +19,8 @@ CALLED floats low_half(words v) {
     return (floats)((words)((floats)magnitude * 0x1p112f) | (special & 0x7F800000) | (v & 0x8000) << 16);
 }
 
+OP floats high_half(words v) { return low_half(v >> 16); }
+
 CALLED floats load_halves(const uint8_t *p, size_t stride) {
     words v = {read_half(p), read_half(p + stride), read_half(p + 2 * stride), read_half(p + 3 * stride)};
     return low_half(v);

@@ -42,11 +42,20 @@ OP const uint8_t *opaque(const uint8_t *p) {
 }
 OP void prefetch(const void *p) { __builtin_prefetch(p, 0, 2); }
 
+/* By a constant, which compilers would otherwise turn into a longer series of shifts. */
+OP words times(words v, uint32_t factor) {
+    __asm__("" : "+r"(factor));
+    return v * factor;
+}
+
+/* Keeps vectors in memory, or the compiler would take their lanes out of registers one by one. */
+OP void store_now(const words *stored) { __asm__ volatile("" : : "r"(stored) : "memory"); }
+
 /* Scalar loads: gather instructions are slow on Zen and under Intel's Downfall microcode. */
-OP words gather(const uint32_t *table, words index) {
-    union { words all; uint32_t at[LANES]; } stored = {index};
+OP words gather(const uint32_t *table, const words *indices, int field, int size) {
+    const uint8_t *at = (const uint8_t *)indices + field * size;
     words found = {0};
-    __asm__("" : "+m"(stored));
-    for (int lane = 0; lane < LANES; lane++) found[lane] = table[stored.at[lane]];
+    for (int lane = 0; lane < LANES; lane++)
+        found[lane] = table[size == 1 ? at[4 * lane] : read_half(at + 4 * lane)];
     return found;
 }

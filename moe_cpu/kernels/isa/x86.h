@@ -14,6 +14,7 @@ OP raw load_every_fourth_row(const uint8_t *p, size_t stride) {
     return _mm512_inserti32x4(v, _mm_loadu_si128((const void *)(p + 12 * stride)), 3);
 }
 OP floats low_half(words v) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((raw)v)); }
+OP floats high_half(words v) { return low_half(v >> 16); }
 OP floats join_halves(const __m128i *h) { return _mm512_cvtph_ps(_mm256_set_m128i(h[1], h[0])); }
 #else
 #define X86(name) _mm256_##name
@@ -22,10 +23,12 @@ OP raw repeat_16_bytes(__m128i v) { return _mm256_broadcastsi128_si256(v); }
 OP raw load_every_fourth_row(const uint8_t *p, size_t stride) {
     return _mm256_loadu2_m128i((const void *)(p + 4 * stride), (const void *)p);
 }
-OP floats low_half(words v) {
-    raw halves = _mm256_shuffle_epi8((raw)v, _mm256_set1_epi64x(0x0D0C090805040100));
-    return _mm256_cvtph_ps(_mm256_castsi256_si128(_mm256_permute4x64_epi64(halves, 8)));
+OP raw sort_halves(words v) {
+    raw order = repeat_16_bytes(_mm_set_epi64x(0x0F0E0B0A07060302, 0x0D0C090805040100));
+    return _mm256_permute4x64_epi64(_mm256_shuffle_epi8((raw)v, order), 0xD8);
 }
+OP floats low_half(words v) { return _mm256_cvtph_ps(_mm256_castsi256_si128(sort_halves(v))); }
+OP floats high_half(words v) { return _mm256_cvtph_ps(_mm256_extracti128_si256(sort_halves(v), 1)); }
 OP floats join_halves(const __m128i *h) { return _mm256_cvtph_ps(h[0]); }
 #endif
 
