@@ -57,6 +57,8 @@ cdef void multiply_in_registers(const Product* p) noexcept nogil:
     cdef int most = MAX_RUN if p.tokens <= 2 else 1  # further pairs find the rows in the cache
     if run > 1 and run * p.row_bytes % 2048 == 0:
         run -= 1  # or all lanes would compete for the same cache sets
+    for index in range(AHEAD // 64 * LANES):
+        prefetch(p.rows + index % LANES * run * p.row_bytes + index // LANES * 64)
     while row < run:
         count = min(run - row, most)
         strips_in_registers(p, Strip(row, run), count)

@@ -1,6 +1,6 @@
 # Where decoders and matmul meet: a decoder reads a block of LANES rows and emits its spans.
 cdef enum:
-    AHEAD = 256  # bytes that each lane prefetches
+    AHEAD = 384  # bytes that each lane prefetches
     # A span of prepared activations is its int8 words, then these.
     BIAS = 0  # MAGIC_BITS, less what the codes' zero point adds to the dot product
     PAIR_BIAS = 1
