@@ -1,6 +1,7 @@
 # The one matmul. A strip is LANES rows, one per lane.
 cdef enum:
     MAX_RUN = 32
+    STREAMS = 4  # in which the tile kernel prefetches
     SLICE_WORDS = 20 * 1024 // (4 * LANES)  # unpacked at a time, to stay in L1
     SLICE_ROOM = SLICE_WORDS + 2 * 16 * 6  # the block that crosses that size
 
@@ -109,7 +110,8 @@ ctypedef struct Slice:
     int count
     size_t done  # words of x before it
     const uint8_t* upcoming
-    size_t bytes_per_span  # of `upcoming`
+    size_t stream_bytes  # `upcoming` is fetched as STREAMS parts of this size
+    size_t bytes_per_span  # of each
 
 
 cdef inline void tile_span(
@@ -139,14 +141,15 @@ cdef inline void tile(
     cdef const uint32_t* tile_x[TILE_TOKENS]
     cdef const words* spans = part.spans
     cdef const uint8_t* upcoming = part.upcoming
-    cdef size_t done = part.done, advance = part.bytes_per_span, line
+    cdef size_t done = part.done, advance = part.bytes_per_span, stream_bytes = part.stream_bytes, line
     cdef int i
     for i in range(tokens):
         tile_x[i] = x[i]
     for _ in range(part.count):
         line = 0
         while line < advance:
-            prefetch(upcoming + line)
+            for i in range(STREAMS):
+                prefetch(upcoming + i * stream_bytes + line)
             line += 64
         upcoming += advance
         # The totals stay in memory, to leave the registers to the sums.
@@ -217,7 +220,8 @@ cdef void multiply_in_tiles(const Product* p) noexcept nogil:
     cdef size_t steps = tile_count(p.tokens) * ((p.width + coding.span - 1) // coding.span)
     cdef Slice part
     part.spans = spans
-    part.bytes_per_span = (2 * LANES * p.row_bytes + steps - 1) // steps
+    part.stream_bytes = 2 * LANES // STREAMS * p.row_bytes
+    part.bytes_per_span = (part.stream_bytes + steps - 1) // steps
     for index in range(0, strip_count(p), 2):
         for s in range(2):
             strips[s] = adjacent_strip(p, index + s)
