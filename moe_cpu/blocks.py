@@ -71,7 +71,8 @@ class BlockReader:
         shared = self.experts("shexp", experts.pool) if self.has_shared_expert() else None
         gate = None
         if shared and self.row.shared == "gated":
-            gate = Projection(self.tensor("ffn_gate_inp_shexp.weight"))
+            vector = self.tensor("ffn_gate_inp_shexp.weight")
+            gate = Projection(vector[None] if len(vector.shape) == 1 else vector)
         self.refuse_unread(r"(ffn_|exp_probs_b).*", USE_EXPERTS)
         return MoeLayer(experts, router, shared, gate)
 
@@ -192,7 +193,8 @@ class BlockReader:
         if row.selection_bias != "none":
             name = "exp_probs_b" if "exp_probs_b" in self.unread else "exp_probs_b.bias"
             selection_bias = self.floats(name, row.selection_bias == "required", likely=True)
-        normalize = row.normalize
+        # `moe-cpu pack` writes this key where a checkpoint departs from its architecture.
+        normalize = bool(self.metadata.get("moe_cpu.expert_weights_norm", row.normalize))
         if "normalize" in row.reads:
             normalize = bool(self.number("expert_weights_norm", normalize))
         return Router(

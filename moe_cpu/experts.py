@@ -95,6 +95,12 @@ class Experts:
         """Starts the call on a copy of its inputs. The work needs no GIL."""
         return self._job(x, ids, weights, out).submit()
 
+    def with_pool(self, pool: ExpertPool) -> "Experts":
+        """The same weights on another pool."""
+        return Experts(
+            self.gate, self.up, self.down, activation=self.activation, weights_input=self.weights_input, pool=pool
+        )
+
     def __repr__(self) -> str:
         types = "/".join(projection.weight.type for projection in self.projections)
         return f"Experts({self.count} of {self.hidden} x {self.width}, {types}, {self.activation.name})"

@@ -68,7 +68,7 @@ class MoeLayer:
         if self.shared_gate:
             expected.append((self.shared_gate.weight, (1, self.hidden)))
         for tensor, shape in expected:
-            if tensor.shape not in (shape, (1, *shape), shape[1:] * (shape[0] == 1)):
+            if tensor.shape not in (shape, (1, *shape)):
                 raise ValueError(f"{tensor.name} must have shape {shape}, not {tensor.shape}")
 
     def _job(self, x: ArrayLike, columns: int, out: Floats | None) -> tuple[Job, Ids, Floats]:

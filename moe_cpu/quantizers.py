@@ -65,10 +65,14 @@ QUANTIZERS: dict[str, Callable[[Floats], Packed]] = {
 }
 
 
-def quantize(array: ArrayLike, type: str) -> Tensor:
-    """Packs finite floats along their last axis."""
+def check_type(type: str) -> None:
     if type not in QUANTIZERS:
         raise ValueError(f"cannot quantise to {type!r}; choose one of {', '.join(QUANTIZERS)}")
+
+
+def quantize(array: ArrayLike, type: str) -> Tensor:
+    """Packs finite floats along their last axis."""
+    check_type(type)
     values = real_array(array, "array")
     if values.ndim == 0 or values.size == 0:
         raise ValueError(f"cannot quantise an array of shape {values.shape}")

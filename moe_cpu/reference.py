@@ -89,7 +89,10 @@ def run_experts(experts: Experts, x: ArrayLike, ids: ArrayLike, weights: ArrayLi
 
 
 def route(router: Router, x: ArrayLike) -> tuple[Ids, Doubles]:
-    logits = project(router.logits, np.asarray(x, np.float64))
+    return select(router, project(router.logits, np.asarray(x, np.float64)))
+
+
+def select(router: Router, logits: Doubles) -> tuple[Ids, Doubles]:
     scores = {
         "softmax": _softmax(logits),
         "sigmoid": _sigmoid(logits),

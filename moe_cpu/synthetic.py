@@ -21,6 +21,16 @@ class Shape(NamedTuple):
     top_k: int
 
 
+SHAPES = {
+    "flash-next": Shape(2560, 640, 512, 10),
+    "qwen3-30b": Shape(2048, 768, 128, 8),
+    "gpt-oss": Shape(2880, 2880, 32, 4),
+    "deepseek": Shape(7168, 2048, 256, 8),
+    "mixtral": Shape(4096, 14336, 8, 2),
+    "granite": Shape(1024, 512, 32, 8),
+}
+
+
 def random_tensor(type: str, shape: Sequence[int], seed: int = 0) -> Tensor:
     """Weights of about 1 / sqrt(width). A large tensor repeats a few hundred rows."""
     rng = np.random.default_rng(seed)

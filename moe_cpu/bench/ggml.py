@@ -15,6 +15,7 @@ from moe_cpu.tensor import Tensor
 
 Pointer = ctypes.c_void_p
 _F32, _I32 = FORMATS["F32"].type_id, FORMATS["I32"].type_id
+_DISCARD_LOG = ctypes.CFUNCTYPE(None)(lambda: None)
 
 
 class _InitParams(ctypes.Structure):
@@ -42,6 +43,7 @@ def _library() -> ctypes.CDLL:
         raise ImportError("comparing with llama.cpp needs the `peer` extra")
     library = ctypes.CDLL(str(min(Path(spec.origin).parent.glob("lib/*ggml-cpu.*"))))
     library.ggml_cpu_init()
+    library.ggml_log_set(_DISCARD_LOG, None)
     return library
 
 

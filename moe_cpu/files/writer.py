@@ -1,8 +1,9 @@
 """Writes standard GGUF files, on top of the gguf package's writer."""
 
+import contextlib
 import os
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,6 +60,27 @@ def _write(
         os.fsync(file.fileno())
 
 
+def check_target(path: str | os.PathLike[str], overwrite: bool) -> None:
+    target = Path(path)
+    if target.is_dir():
+        raise IsADirectoryError(f"{target} is a folder; name a file")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"there is no folder {target.parent} to write into")
+    if not overwrite and os.path.lexists(target):
+        raise FileExistsError(f"{target} exists; choose another name, or ask to overwrite it")
+
+
+@contextlib.contextmanager
+def whole_file(target: Path, overwrite: bool) -> Iterator[Path]:
+    """Yields a path to write, which becomes `target` only if the block ends well."""
+    check_target(target, overwrite)
+    with tempfile.TemporaryDirectory(prefix=".moe-cpu-", dir=target.parent) as folder:
+        unfinished = Path(folder, "unfinished")
+        yield unfinished
+        check_target(target, overwrite)
+        unfinished.replace(target)
+
+
 def write_gguf(
     path: str | os.PathLike[str],
     architecture: str,
@@ -68,19 +90,9 @@ def write_gguf(
     overwrite: bool = False,
 ) -> None:
     """The file appears whole or not at all. `metadata` has full keys, such as llama.expert_count."""
-    target = Path(path)
-
-    def check_free() -> None:
-        if not overwrite and os.path.lexists(target):
-            raise FileExistsError(f"{target} exists; choose another name, or ask to overwrite it")
-
-    check_free()
     streams = {
         name: TensorStream(t.type, t.shape, [t]) if isinstance(t, Tensor) else t
         for name, t in tensors.items()
     }
-    with tempfile.TemporaryDirectory(prefix=".moe-cpu-", dir=target.parent) as folder:
-        unfinished = Path(folder, "unfinished")
+    with whole_file(Path(path), overwrite) as unfinished:
         _write(unfinished, architecture, metadata, streams)
-        check_free()
-        unfinished.replace(target)

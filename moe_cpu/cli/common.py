@@ -1,0 +1,84 @@
+"""What the commands share."""
+
+import argparse
+import contextlib
+import importlib.util
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from moe_cpu import synthetic
+from moe_cpu.errors import ModelError
+from moe_cpu.model import Model, load
+from moe_cpu.pool import ExpertPool
+
+Report = dict[str, Any]
+SMALL_MODEL = synthetic.Shape(hidden=1024, width=512, experts=64, top_k=8)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise ImportError(f"this needs {module}: install moe-cpu with its `{extra}` extra")
+
+
+@contextlib.contextmanager
+def moe_model(
+    path: str | None, pool: ExpertPool, shape: synthetic.Shape = SMALL_MODEL, layers: int = 4
+) -> Iterator[Model]:
+    """The model at `path`, or else a synthetic Q2_0 one that lasts as long as the block."""
+    with contextlib.ExitStack() as stack:
+        if path is None:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+            path = str(Path(folder, "synthetic.gguf"))
+            synthetic.write_model(path, "Q2_0", shape, layers)
+        model = stack.enter_context(load(path, pool=pool))
+        if not model.layers:
+            raise ModelError(model.path, "the model has no MoE layers", "Use moe_cpu.matmul on its tensors")
+        yield model
+
+
+def chosen_layers(model: Model, index: int | None) -> list[int]:
+    if index is not None and index not in model.layers:
+        raise ValueError(f"block {index} is not one of the MoE layers, {ranges(list(model.layers))}")
+    return list(model.layers) if index is None else [index]
+
+
+def top_k(model: Model, index: int) -> int:
+    """Also for layers whose routing cannot be run here."""
+    layer = model.layers[index]
+    declared = model.metadata.get(f"{model.architecture}.expert_used_count")
+    if layer.router:
+        return layer.router.top_k
+    return min(declared if type(declared) is int and declared > 0 else 2, layer.experts.count)
+
+
+def finite(value: float) -> float | None:
+    """JSON has no NaN."""
+    return value if math.isfinite(value) else None
+
+
+def figure(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)
+
+
+def ranges(numbers: Sequence[int]) -> str:
+    """Such as "0-3, 7"."""
+    present = set(numbers)
+    starts = [number for number in numbers if number - 1 not in present]
+    ends = [number for number in numbers if number + 1 not in present]
+    return ", ".join(f"{a}-{b}" if a < b else f"{a}" for a, b in zip(starts, ends, strict=True))
+
+
+def table(rows: Sequence[Sequence[object]]) -> Iterator[str]:
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()

@@ -1,0 +1,1 @@
+"""Adapters for torch, transformers and torch.distributed. Each imports its library."""

@@ -1,0 +1,85 @@
+"""Expert parallelism on torch.distributed: each rank runs, and so pages in, only its own experts."""
+
+import zlib
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import ArrayLike
+
+from moe_cpu.experts import Experts
+from moe_cpu.layer import MoeLayer
+from moe_cpu.projection import matmul
+from moe_cpu.windows import Floats, token_array
+
+
+class ExpertParallel:
+    """Every rank makes the same calls with the same inputs, and gets the whole result.
+
+    `layer(x)` and `layer(x, ids, weights)` mean what `MoeLayer` and `Experts` calls do. Rank r owns
+    the r-th stretch of the experts, and the last rank also runs the shared expert. A rank that
+    has died, or does not answer within `timeout` seconds, makes the others raise RuntimeError.
+    """
+
+    def __init__(
+        self, layer: MoeLayer | Experts, group: dist.ProcessGroup | None = None, timeout: float = 300
+    ) -> None:
+        if not dist.is_initialized():
+            raise RuntimeError('call torch.distributed.init_process_group("gloo") first')
+        self._layer = layer if isinstance(layer, MoeLayer) else None
+        self._experts = layer.experts if isinstance(layer, MoeLayer) else layer
+        self._group = group or dist.group.WORLD
+        self._timeout = timedelta(seconds=timeout)
+        rank, size, count = dist.get_rank(group), dist.get_world_size(group), self._experts.count
+        self.owned = range(rank * count // size, (rank + 1) * count // size)
+        self._runs_shared = rank == size - 1
+
+    def __call__(
+        self, x: ArrayLike, ids: ArrayLike | None = None, weights: ArrayLike | None = None
+    ) -> Floats:
+        tokens = np.ascontiguousarray(token_array(x, self._experts.hidden), np.float32)
+        whole_layer = None
+        if ids is None or weights is None:
+            if self._layer is None or ids is not None or weights is not None:
+                raise TypeError("routed experts need both ids and weights")
+            whole_layer = self._layer
+            ids, weights = whole_layer.route(tokens)
+        ids, weights = self._experts._slots(tokens.shape[:-1], ids, weights)
+        rows = tokens.reshape(-1, tokens.shape[-1])
+
+        # gloo aborts the process if sizes differ, and other differences would give nonsense.
+        digest = zlib.crc32(weights.data, zlib.crc32(ids.data, zlib.crc32(rows[:, :8].copy().data)))
+        call = torch.tensor([rows.size, digest, -rows.size, -digest], device="cpu")
+        agreement = self._reduce(call, dist.ReduceOp.MAX)
+        mine = (ids >= self.owned.start) & (ids < self.owned.stop)
+        y = self._experts(rows, np.where(mine, ids, -1), weights)
+        if whole_layer and self._runs_shared:
+            _add_shared_expert(whole_layer, rows, y)
+        self._wait(agreement)
+        if not torch.equal(call[:2], -call[2:]):
+            raise ValueError("the ranks were called with different inputs or different layers")
+        self._wait(self._reduce(torch.from_numpy(y), dist.ReduceOp.SUM))
+        return y.reshape(tokens.shape)
+
+    def _reduce(self, tensor: torch.Tensor, operation: Any) -> Any:
+        options: Any = dist.AllreduceOptions()
+        options.reduceOp, options.timeout = operation, self._timeout
+        group: Any = self._group
+        return group.allreduce([tensor], options)
+
+    def _wait(self, work: Any) -> None:
+        try:
+            work.wait()
+        except RuntimeError as error:
+            raise RuntimeError(f"another rank has died or stopped answering: {error}") from error
+
+
+def _add_shared_expert(layer: MoeLayer, x: Floats, y: Floats) -> None:
+    if layer.shared is None:
+        return
+    gate = np.ones((len(x), 1), np.float32)
+    if layer.shared_gate:
+        gate = torch.from_numpy(matmul(layer.shared_gate, x, pool=layer.shared.pool)).sigmoid().numpy()
+    y += layer.shared(x, np.zeros(gate.shape, int), gate)
