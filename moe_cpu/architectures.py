@@ -1,7 +1,15 @@
 """What each GGUF architecture's MoE block computes. A new architecture is one row."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
+
+from moe_cpu.pool._native import ACTIVATION_KINDS
+from moe_cpu.routing import GATINGS
+
+SelectionBias = Literal["none", "optional", "required"]
+Shared = Literal["none", "optional", "required", "gated"]
+_ALL = ("gating", "normalize", "scale")
 
 
 @dataclass(frozen=True)
@@ -16,22 +24,34 @@ class Architecture:
     gating: str | None = "softmax"
     normalize: bool = True
     reads: tuple[str, ...] = ()
-    selection_bias: Literal["none", "optional", "required"] = "none"
+    selection_bias: SelectionBias = "none"
     selects_on_logits: bool = False
+    uses_groups: bool = True
     least_sum: float = 2.0**-14
     # The clamped forms take their limits from the file, and are plain SwiGLU without any.
     activation: str = "swiglu"
     has_gate: bool = True
     has_biases: bool = False
     weights_input: bool = False
-    shared: Literal["none", "optional", "required", "gated"] = "none"
+    shared: Shared = "none"
     clamps_shared: bool = True
     same_count_in_every_layer: bool = True
     # Why `layer(x)` cannot be computed from x, where only `layer.experts` can run.
     experts_only: str = ""
 
+    def __post_init__(self) -> None:
+        choices: list[tuple[object, Collection[object]]] = [
+            (self.gating, (*GATINGS, None)),
+            (self.activation, tuple(ACTIVATION_KINDS)),
+            (self.selection_bias, get_args(SelectionBias)),
+            (self.shared, get_args(Shared)),
+            *((setting, _ALL) for setting in self.reads),
+        ]
+        for value, allowed in choices:
+            if value not in allowed:
+                raise ValueError(f"{value!r} is not one of {allowed}")
 
-_ALL = ("gating", "normalize", "scale")
+
 _MIXTRAL = Architecture()
 _UNNORMALIZED = Architecture(normalize=False)
 _QWEN_NEXT = Architecture(shared="gated")
@@ -97,7 +117,7 @@ ARCHITECTURES: dict[str, Architecture] = {
     "kimi-k3": _KIMI_K3,
     "kimi-k31": _KIMI_K3,
     "kimi-linear": replace(_BIASED, normalize=True, reads=("gating", "scale")),
-    "kolibri1": replace(_BIASED, reads=("gating", "normalize"), selects_on_logits=True),
+    "kolibri1": replace(_BIASED, reads=("gating", "normalize"), selects_on_logits=True, uses_groups=False),
     "laguna": _BIASED_GLM,
     "lfm2moe": _MINIMAX,
     "llada-moe": _UNNORMALIZED,

@@ -84,9 +84,9 @@ class BlockReader:
             if re.fullmatch(pattern, name) and not _OUTSIDE.fullmatch(name):
                 raise self.error(f"has {tensor.name}, whose part in it is not implemented", remedy)
 
-    def number(self, key: str, default: float | None = None) -> Any:
+    def number(self, key: str, default: float | None = None, owner: str = "") -> Any:
         """The key's value, or this block's entry where it is a list."""
-        name = f"{self.architecture}.{key}"
+        name = f"{owner or self.architecture}.{key}"
         value = self.metadata.get(name, default)
         if value is None:
             raise self.error(f"needs the key {name}, which is missing")
@@ -95,6 +95,10 @@ class BlockReader:
         if not isinstance(value, int | float) or not math.isfinite(value):
             raise self.error(f"needs a number in {name}, not {value!r}")
         return value
+
+    def setting(self, name: str, key: str, default: float) -> Any:
+        """Where the architecture fixes it, only a key that `moe-cpu pack` wrote can change it."""
+        return self.number(key, default, "" if name in self.row.reads else "moe_cpu")
 
     def count(self, key: str, default: int | None = None) -> int:
         value = self.number(key, default)
@@ -193,21 +197,17 @@ class BlockReader:
         if row.selection_bias != "none":
             name = "exp_probs_b" if "exp_probs_b" in self.unread else "exp_probs_b.bias"
             selection_bias = self.floats(name, row.selection_bias == "required", likely=True)
-        # `moe-cpu pack` writes this key where a checkpoint departs from its architecture.
-        normalize = bool(self.metadata.get("moe_cpu.expert_weights_norm", row.normalize))
-        if "normalize" in row.reads:
-            normalize = bool(self.number("expert_weights_norm", normalize))
         return Router(
             Projection(
                 self.tensor("ffn_gate_inp.weight"), self.floats("ffn_gate_inp.bias", row.has_biases)
             ),
             self.count("expert_used_count"),
             self.gating(),
-            normalize,
-            (self.number("expert_weights_scale", 0) if "scale" in row.reads else 0) or 1.0,
+            bool(self.setting("normalize", "expert_weights_norm", row.normalize)),
+            self.setting("scale", "expert_weights_scale", 1.0) or 1.0,
             selection_bias,
             row.selects_on_logits,
-            self.count("expert_group_count", 1),
+            self.count("expert_group_count", 1) if row.uses_groups else 1,
             self.count("expert_group_used_count", 0),
             row.least_sum,
         )

@@ -1,14 +1,19 @@
 """Random weights and routing, for trying the runtime and timing it without a model."""
 
+import contextlib
 import math
 import os
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from moe_cpu.files.writer import write_gguf
 from moe_cpu.formats import FORMATS
+from moe_cpu.model import Model, load
+from moe_cpu.pool import ExpertPool
 from moe_cpu.quantizers import QUANTIZERS, quantize
 from moe_cpu.tensor import Tensor
 from moe_cpu.windows import Floats, Ids
@@ -21,6 +26,7 @@ class Shape(NamedTuple):
     top_k: int
 
 
+DEMO_SHAPE = Shape(1024, 512, 64, 8)
 SHAPES = {
     "flash-next": Shape(2560, 640, 512, 10),
     "qwen3-30b": Shape(2048, 768, 128, 8),
@@ -83,3 +89,14 @@ def write_model(path: str | os.PathLike[str], type: str, shape: Shape, layers: i
         {f"qwen3moe.{key}": value for key, value in keys.items()},
         {f"blk.{i}.ffn_{name}.weight": block[name] for i in range(layers) for name in block},
     )
+
+
+@contextlib.contextmanager
+def demo_model(
+    type: str = "Q2_0", shape: Shape = DEMO_SHAPE, layers: int = 4, pool: ExpertPool | None = None
+) -> Iterator[Model]:
+    """A synthetic model in a temporary file, which lasts as long as the `with` block."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        write_model(Path(folder, "synthetic.gguf"), type, shape, layers)
+        with load(folder, pool=pool) as model:
+            yield model

@@ -37,19 +37,19 @@ def has_type(type: str) -> bool:
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
+def library() -> ctypes.CDLL:
     spec = importlib.util.find_spec("llama_cpp")
     if spec is None or spec.origin is None:
         raise ImportError("comparing with llama.cpp needs the `peer` extra")
-    library = ctypes.CDLL(str(min(Path(spec.origin).parent.glob("lib/*ggml-cpu.*"))))
-    library.ggml_cpu_init()
-    library.ggml_log_set(_DISCARD_LOG, None)
-    return library
+    loaded = ctypes.CDLL(str(min(Path(spec.origin).parent.glob("lib/*ggml-cpu.*"))))
+    loaded.ggml_cpu_init()
+    loaded.ggml_log_set(_DISCARD_LOG, None)
+    return loaded
 
 
 def call(name: str, *arguments: Any, returns: Any = Pointer) -> Any:
     """ggml_<name>. Python integers are passed as 64 bits, and arrays as their address."""
-    function = _library()[name if name.startswith("_") else f"ggml_{name}"]
+    function = library()[name if name.startswith("_") else f"ggml_{name}"]
     function.restype = returns
     converted = (
         ctypes.c_int64(a) if isinstance(a, int) else a.ctypes if isinstance(a, np.ndarray) else a
@@ -103,7 +103,7 @@ class _Graphs:
         graph, views = self._graphs[key]
         for view, array in zip(views, inputs, strict=False):
             view[...] = array
-        _library().ggml_backend_graph_compute(self._backend, graph)
+        library().ggml_backend_graph_compute(self._backend, graph)
         return views[-1]
 
     def close(self) -> None:

@@ -4,9 +4,7 @@ import argparse
 import contextlib
 import importlib.util
 import math
-import tempfile
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from moe_cpu import synthetic
@@ -15,7 +13,6 @@ from moe_cpu.model import Model, load
 from moe_cpu.pool import ExpertPool
 
 Report = dict[str, Any]
-SMALL_MODEL = synthetic.Shape(hidden=1024, width=512, experts=64, top_k=8)
 
 
 def positive(text: str) -> int:
@@ -32,15 +29,10 @@ def require_extra(extra: str, *modules: str) -> None:
 
 @contextlib.contextmanager
 def moe_model(
-    path: str | None, pool: ExpertPool, shape: synthetic.Shape = SMALL_MODEL, layers: int = 4
+    path: str | None, pool: ExpertPool, shape: synthetic.Shape = synthetic.DEMO_SHAPE, layers: int = 4
 ) -> Iterator[Model]:
     """The model at `path`, or else a synthetic Q2_0 one that lasts as long as the block."""
-    with contextlib.ExitStack() as stack:
-        if path is None:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-            path = str(Path(folder, "synthetic.gguf"))
-            synthetic.write_model(path, "Q2_0", shape, layers)
-        model = stack.enter_context(load(path, pool=pool))
+    with synthetic.demo_model("Q2_0", shape, layers, pool) if path is None else load(path, pool=pool) as model:
         if not model.layers:
             raise ModelError(model.path, "the model has no MoE layers", "Use moe_cpu.matmul on its tensors")
         yield model

@@ -127,11 +127,12 @@ class Checkpoint:
             "expert_used_count": config.num_experts_per_tok,
         }
         is_v2 = self.model_type == "deepseek_v2"
+        normalize = normalize and not is_v2  # transformers' V2 router never normalises
+        scale = float(_setting(config, "routed_scaling_factor", default=1))
         if row.reads:
-            normalize = normalize and not is_v2  # transformers' V2 router never normalises
             keys["expert_gating_func"] = 1 if is_v2 else 2
             keys["expert_weights_norm"] = normalize
-            keys["expert_weights_scale"] = float(_setting(config, "routed_scaling_factor", default=1))
+            keys["expert_weights_scale"] = scale
             keys["expert_shared_count"] = _setting(config, "n_shared_experts", default=0)
         if _setting(config, "n_group", default=1) > 1 and not (is_v2 and config.topk_method == "greedy"):
             if is_v2:
@@ -140,6 +141,8 @@ class Checkpoint:
         metadata = {f"{self.architecture}.{key}": value for key, value in keys.items()}
         if "normalize" not in row.reads and normalize != row.normalize:
             metadata["moe_cpu.expert_weights_norm"] = normalize
+        if "scale" not in row.reads and scale != 1:
+            metadata["moe_cpu.expert_weights_scale"] = scale
         return metadata
 
     def weights(self) -> dict[str, Weight]:

@@ -109,11 +109,15 @@ cdef class Plan:
         cdef const Matrix* matrix = &self.operands.projection
         cdef Product product
         cdef int expert
+        cdef fenv_t callers
         with nogil:
+            fegetenv(&callers)
+            fesetenv(FE_DFL_ENV)
             for expert in range(matrix.experts):
                 product = product_of(matrix, expert, 0, matrix.rows)
                 product.out = &out[expert, 0, 0]
                 self.kernels.dequantize(&product)
+            fesetenv(&callers)
 
 
 cdef inline const uint8_t* row_address(const Matrix* matrix, int expert, int row) noexcept nogil:

@@ -16,7 +16,7 @@ cdef extern from "<fenv.h>" nogil:
 
 cdef enum:
     SPINS_PER_YIELD = 32
-    CLAIMS_PER_THREAD = 3  # a claim is this share of what a thread has left, so claims shrink
+    SLOWEST = 5  # a thread this many times slower than the others delays nobody
 
 # Runs units [begin, end) of a stage. No two threads use the same seat at once.
 ctypedef void (*Task)(void* context, int64_t begin, int64_t end, int seat) noexcept nogil
@@ -48,7 +48,8 @@ ctypedef struct Team:
 
 
 cpdef int64_t claim_size(int64_t unclaimed, int64_t least, int threads) noexcept nogil:
-    return max(least, unclaimed // (CLAIMS_PER_THREAD * threads))
+    """What the slowest thread would finish while the others do the rest. So claims shrink."""
+    return max(least, unclaimed // (SLOWEST * (threads - 1) + 1))
 
 
 cdef inline int seat_count(const Team* team) noexcept nogil:

@@ -55,3 +55,12 @@ def gguf_path(type_name):
         source = bytes(gguf_path("BF16"))
         assert llama_cpp.llama_model_quantize(source, bytes(unfinished), ctypes.byref(settings)) == 0
     return unfinished.rename(path)
+
+
+def perplexity(model):
+    import torch
+    import transformers
+
+    ids = transformers.AutoTokenizer.from_pretrained(NAME)(TEXT, return_tensors="pt").input_ids
+    with torch.no_grad():
+        return float(model(ids, labels=ids).loss.exp())

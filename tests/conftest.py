@@ -1,0 +1,27 @@
+import os
+
+import numpy as np
+import pytest
+
+import moe_cpu
+
+for variable in [name for name in os.environ if name.startswith("MOE_CPU_")]:
+    del os.environ[variable]
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def pools():
+    """Every ISA with every way of choosing kernels, on different numbers of threads."""
+    made = [
+        moe_cpu.ExpertPool(threads, isa, guard)
+        for isa in moe_cpu.available_isas()
+        for threads, guard in ((1, 2), (3, 0), (2, 8))
+    ]
+    yield made
+    for pool in made:
+        pool.close()

@@ -1,0 +1,154 @@
+import json
+import os
+
+import numpy as np
+import pytest
+
+import moe_cpu
+from moe_cpu import reference, synthetic
+from moe_cpu.cli import bench, main, verify
+from tests.support import SMALL, block, keys, python, same_bits, tokens, write
+
+
+@pytest.fixture
+def model(tmp_path):
+    return write(tmp_path / "model.gguf", keys(), block(0) | block(1) | block(2, "Q8_0") | block(3))
+
+
+@pytest.fixture
+def report(capsys):
+    def run(*arguments, status=0):
+        assert main([*map(str, arguments), "--json"]) == status
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_run_without_a_model_says_that_it_is_synthetic():
+    process = python("-m", "moe_cpu", "run", "--tokens", 32)
+    assert process.returncode == 0
+    for words in ("synthetic", "tokens/s", "GB/s", moe_cpu.available_isas()[0], "one_token", "tile", "float64"):
+        assert words in process.stdout
+
+
+def test_run_reports_paths_and_error(model, report, monkeypatch):
+    monkeypatch.setenv("MOE_CPU_NT_GUARD", "0")
+    found = report("run", model, "--tokens", 8)
+    assert found["layers"] == [0, 1, 2, 3]
+    assert found["decode"]["rows_by_kernel_path"]["one_token"] == 0 < found["decode"]["tokens_per_second"]
+    assert 1e-3 < found["relative_error"] < 0.02
+
+
+def test_run_uses_random_routing_where_only_the_experts_can_run(tmp_path, report):
+    assert report("run", write(tmp_path / "gemma.gguf", keys("gemma4")), "--tokens", 2)["random_routing"]
+
+
+def test_run_on_the_users_activations(model, tmp_path, report):
+    x = tokens(6).reshape(2, 3, -1).astype(np.float16)
+    np.save(tmp_path / "x.npy", x)
+    report("run", model, "--input", tmp_path / "x.npy", "--layer", 2, "--output", tmp_path / "y.npy")
+    assert same_bits(np.load(tmp_path / "y.npy"), moe_cpu.load(model).layers[2](x))
+
+
+def test_info_describes_the_machine_and_the_layers(model, report, capsys):
+    assert report("info")["isas"] == moe_cpu.available_isas()
+    layers = report("info", model)["model"]["layers"]
+    assert layers[2]["tensors"]["ffn_up_exps.weight"] == {"type": "Q8_0", "shape": [8, 64, 128], "bytes": 69632}
+    main(["info", str(model)])
+    assert "Layers 0-1, 3: " in capsys.readouterr().out
+
+
+def test_text_from_a_file_stays_text(tmp_path, capsys):
+    path = write(tmp_path / "model.gguf", keys("evil\x1b]0;title\x07\nname"))
+    assert (main(["info", str(path)]), main(["run", str(path)])) == (0, 1)
+    shown = "".join(capsys.readouterr())
+    assert r"evil\x1b]0;title\x07\nname" in shown
+    assert shown.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "cause"),
+    [
+        ("run x.npy", {}, "not a GGUF"),
+        ("verify absent.gguf", {}, "no such file"),
+        ("info", {"MOE_CPU_ISA": "mmx"}, "MOE_CPU_ISA"),
+        ("run model.gguf", {"MOE_CPU_THREADS": "-3"}, "MOE_CPU_THREADS"),
+        ("run model.gguf --layer 7", {}, "not one of the MoE layers, 0-3"),
+        ("run model.gguf --input x.npy", {}, "needs --layer"),
+        ("run model.gguf --layer 0 --input narrow.npy --output y.npy", {}, "(..., 128)"),
+        ("run model.gguf --layer 0 --input model.gguf", {}, "not a .npy array"),
+        ("run model.gguf --layer 0 --input absent.npy", {}, "absent.npy"),
+        ("run model.gguf --layer 0 --input x.npy --output model.gguf", {}, "would overwrite"),
+        ("run model.gguf --layer 0 --input x.npy --output absent/y.npy", {}, "no folder"),
+        ("pack anything -o model.gguf", {}, "exists"),
+    ],
+)
+def test_an_error_is_one_line_and_changes_no_file(model, monkeypatch, capsys, arguments, variables, cause):
+    monkeypatch.chdir(model.parent)
+    np.save("x.npy", tokens())
+    np.save("narrow.npy", tokens(2, 100))
+    files = {path: path.read_bytes() for path in model.parent.iterdir()}
+    monkeypatch.setattr(os, "environ", os.environ | variables)
+    assert main(arguments.split()) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+    assert files == {path: path.read_bytes() for path in model.parent.iterdir()}
+
+
+def test_a_usage_error_is_one_line():
+    process = python("-m", "moe_cpu", "run", "--tokens", "many")
+    assert (process.returncode, len(process.stderr.splitlines())) == (2, 1)
+
+
+def test_verify_covers_every_isa_and_path(model, report, capsys):
+    found = report("verify", model)
+    assert [layer["index"] for layer in found["layers"]] == [0, 2, 3]
+    covered = {(run["isa"], path) for run in found["runs"] for path in run["kernel_paths"]}
+    assert len(covered) == 3 * len(moe_cpu.available_isas())
+    assert len({run["threads"] for run in found["runs"]}) > 1
+    assert main(["verify", str(model)]) == 0
+    assert found["sha256"] in capsys.readouterr().out
+
+
+def test_verify_fails_on_one_differing_bit(model, report, monkeypatch):
+    honest = verify._run
+
+    def faulty(layer, *inputs):
+        y, *routing = honest(layer, *inputs)
+        y.view(np.uint32)[1, 0] ^= layer.experts.pool.nt_guard == 0
+        return y, *routing
+
+    monkeypatch.setattr(verify, "_run", faulty)
+    assert not report("verify", model, status=1)["identical"]
+
+
+def test_verify_fails_on_other_routing_or_values_than_float64s(model, report, monkeypatch):
+    honest = reference.select
+    monkeypatch.setattr(reference, "select", lambda router, logits: honest(router, -logits))
+    assert report("verify", model, "--layer", 1, status=1)["layers"][0]["routing_mismatches"] == 8
+    monkeypatch.undo()
+    monkeypatch.setattr(reference, "activate", lambda how, gate, up: gate * up)
+    assert report("verify", model, "--layer", 1, status=1)["layers"][0]["nmse"] > 0.1
+
+
+def test_bench_ends_with_the_best_settings(model, report, capsys, monkeypatch):
+    monkeypatch.setattr("moe_cpu.bench.race.PAUSE_SECONDS", 0)
+    times = report("bench", model, "--rounds", 1)["by_tokens_per_expert"][0]["seconds"]
+    assert {"roof", "portable tile", "portable registers"} <= set(times)
+    monkeypatch.setitem(synthetic.SHAPES, "flash-next", SMALL)
+    assert main(["bench", "--rounds", "1"]) == 0
+    assert "MOE_CPU_NT_GUARD=" in capsys.readouterr().out.splitlines()[-1]
+
+
+def test_the_best_settings_follow_the_times():
+    rows = [
+        {"tokens_per_expert": n, "seconds": {"avx2 registers": n, "avx2 tile": 2 + n / 4}}
+        for n in (1, 2, 3, 4)
+    ]
+    assert bench._best_guard("avx2", rows) == 2
+    assert bench._best_threads({"1": 2.0, "2": 1.01, "4": 1.0}) == 2
+
+
+def test_importing_loads_no_heavy_library():
+    check = "import sys, moe_cpu.cli; print({'torch', 'transformers', 'matplotlib'} & set(sys.modules))"
+    assert python("-c", check).stdout.strip() == "set()"
