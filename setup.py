@@ -19,7 +19,10 @@ ARM_ISAS = {"neon": ["-march=armv8.2-a+dotprod"]}
 ISAS_BY_MACHINE = {"x86_64": X86_ISAS, "amd64": X86_ISAS, "aarch64": ARM_ISAS, "arm64": ARM_ISAS}
 
 # These follow the user's CFLAGS, so that nothing there can change a result's bits.
-FLAGS = ["-O3", "-g0", "-fno-fast-math", "-ffp-contract=off", "-fno-strict-aliasing"]
+FLAGS = ["-O3", "-fno-fast-math", "-ffp-contract=off", "-fno-strict-aliasing", "-fwrapv"]
+FLAGS += ["-g0", "-Wno-uninitialized", "-Wno-unused-function"]  # debug info doubles the build time
+if os.name == "nt":
+    FLAGS += ["-Wa,-muse-unaligned-vector-move"]  # MinGW does not align vectors on the stack
 # A decoder's loops must unroll, or its shifts and indices do not become constants.
 UNROLL_FLAGS = {
     "gcc": ["--param=max-completely-peeled-insns=2000", "--param=max-completely-peel-times=32"],
@@ -36,11 +39,18 @@ DIRECTIVES = {
 
 
 class BuildInParallel(build_ext):
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        if os.name == "nt":
+            self.compiler = self.compiler or "mingw32"  # MSVC lacks GNU C's vector types
+
     def build_extensions(self) -> None:
         version = subprocess.check_output([*self.compiler.compiler_so, "--version"], text=True)
         for extension in self.extensions:
             if ".isa." in extension.name:
-                extension.extra_compile_args += UNROLL_FLAGS["clang" if "clang" in version else "gcc"]
+                extension.extra_compile_args += UNROLL_FLAGS[
+                    "clang" if "clang" in version else "gcc"
+                ]
         self.parallel = self.parallel or os.cpu_count()
         super().build_extensions()
 
@@ -53,6 +63,7 @@ def extension(name: str, flags: list[str]) -> Extension:
         include_dirs=[source.parent.as_posix()],
         depends=[header.as_posix() for header in source.parent.glob("*.h")],
         extra_compile_args=[*FLAGS, *flags],
+        libraries=["m"],
     )
 
 

@@ -30,7 +30,9 @@ class TimedStreamer(transformers.TextStreamer):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("prompt", nargs="?", default="Why is the sky blue?")
-parser.add_argument("--experts", type=Path, default=Path("granite-experts.gguf"), help="made if absent")
+parser.add_argument(
+    "--experts", type=Path, default=Path("granite-experts.gguf"), help="made if absent"
+)
 parser.add_argument("--tokens", type=int, default=128, help="the most to generate")
 arguments = parser.parse_args()
 

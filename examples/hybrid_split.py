@@ -26,11 +26,15 @@ with demo_model() as model:
     for expert, (gate, up, down) in elsewhere.items():
         tokens, slots = np.nonzero(ids == expert)
         g = x[tokens] @ gate.T
-        y[tokens] += weights[tokens, slots, None] * ((g / (1 + np.exp(-g)) * (x[tokens] @ up.T)) @ down.T)
+        y[tokens] += weights[tokens, slots, None] * (
+            (g / (1 + np.exp(-g)) * (x[tokens] @ up.T)) @ down.T
+        )
     y += future.result()
     end = time.perf_counter()
 
     expected = layer(x)
 
-print(f"submit returned after {1e3 * (submitted - start):.2f} ms, and both parts after {1e3 * (end - start):.1f} ms")
+print(
+    f"submit returned after {1e3 * (submitted - start):.2f} ms, and both parts after {1e3 * (end - start):.1f} ms"
+)
 print("matches the unsplit layer:", np.linalg.norm(y - expected) < 0.01 * np.linalg.norm(expected))

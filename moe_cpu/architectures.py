@@ -117,7 +117,9 @@ ARCHITECTURES: dict[str, Architecture] = {
     "kimi-k3": _KIMI_K3,
     "kimi-k31": _KIMI_K3,
     "kimi-linear": replace(_BIASED, normalize=True, reads=("gating", "scale")),
-    "kolibri1": replace(_BIASED, reads=("gating", "normalize"), selects_on_logits=True, uses_groups=False),
+    "kolibri1": replace(
+        _BIASED, reads=("gating", "normalize"), selects_on_logits=True, uses_groups=False
+    ),
     "laguna": _BIASED_GLM,
     "lfm2moe": _MINIMAX,
     "llada-moe": _UNNORMALIZED,

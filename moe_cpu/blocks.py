@@ -39,7 +39,9 @@ class BlockReader:
         self.row, self.index = row, index
         self.architecture = metadata.get("general.architecture")
         prefix = f"blk.{index}."
-        self.unread = {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
+        self.unread = {
+            n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)
+        }
         self.in_any_block = {name.split(".", 2)[-1] for name in tensors} if missing else set()
 
     def layer(self, pool: ExpertPool) -> MoeLayer:
@@ -143,7 +145,10 @@ class BlockReader:
     def activation(self, kind: str, fused: bool) -> Activation:
         name = self.row.activation
         if name == "situ":
-            limits = self.number("activation.situ_beta"), self.number("activation.situ_linear_beta", 0)
+            limits = (
+                self.number("activation.situ_beta"),
+                self.number("activation.situ_linear_beta", 0),
+            )
             return Activation(name, *limits)
         if not name.startswith("swiglu_clamp"):
             return Activation(name)

@@ -31,7 +31,9 @@ class Activation:
 
     def __post_init__(self) -> None:
         if self.name not in ACTIVATION_KINDS:
-            raise ValueError(f"activation {self.name!r} is not one of {', '.join(ACTIVATION_KINDS)}")
+            raise ValueError(
+                f"activation {self.name!r} is not one of {', '.join(ACTIVATION_KINDS)}"
+            )
         if self.name == "swiglu_oai" and self.limit is None:
             object.__setattr__(self, "limit", 7.0)
         if self.up_limit is None:
@@ -63,7 +65,9 @@ class Experts:
         self.gate = None if gate is None else as_projection(gate, "gate")
         self.up = as_projection(up, "up")
         self.down = as_projection(down, "down")
-        self.activation = activation if isinstance(activation, Activation) else Activation(activation)
+        self.activation = (
+            activation if isinstance(activation, Activation) else Activation(activation)
+        )
         self.weights_input = weights_input
         self.projections = [p for p in (self.gate, self.up, self.down) if p is not None]
         shapes = [projection.weight.shape for projection in self.projections]
@@ -98,7 +102,12 @@ class Experts:
     def with_pool(self, pool: ExpertPool) -> "Experts":
         """The same weights on another pool."""
         return Experts(
-            self.gate, self.up, self.down, activation=self.activation, weights_input=self.weights_input, pool=pool
+            self.gate,
+            self.up,
+            self.down,
+            activation=self.activation,
+            weights_input=self.weights_input,
+            pool=pool,
         )
 
     def __repr__(self) -> str:

@@ -74,7 +74,11 @@ class MoeLayer:
     def _job(self, x: ArrayLike, columns: int, out: Floats | None) -> tuple[Job, Ids, Floats]:
         plan = self._plan
         if plan is None:
-            raise ModelError(*self.refusal.args) if self.refusal else ValueError("the model is closed")
+            raise (
+                ModelError(*self.refusal.args)
+                if self.refusal
+                else ValueError("the model is closed")
+            )
         x = token_array(x, self.hidden)
         shape = (x.size // self.hidden, self._top_k)
         ids, weights = np.empty(shape, np.int64), np.empty(shape, np.float32)

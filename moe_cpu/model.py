@@ -56,7 +56,9 @@ class _Contents(dict[str, Tensor]):
 class _Layers(Mapping[int, MoeLayer]):
     """A layer is checked, and may raise ModelError, when it is first asked for."""
 
-    def __init__(self, contents: _Contents, row: Architecture | None, pool: ExpertPool | None) -> None:
+    def __init__(
+        self, contents: _Contents, row: Architecture | None, pool: ExpertPool | None
+    ) -> None:
         self._contents, self._row, self._pool = contents, row, pool
         self._indices = contents.moe_blocks()
         self._built: dict[int, MoeLayer] = {}
@@ -87,7 +89,12 @@ class _Layers(Mapping[int, MoeLayer]):
                 "Describe it with load(path, architecture=moe_cpu.Architecture(...))",
             )
         reader = BlockReader(
-            contents.paths[0], contents.metadata, contents, contents.missing_shards, self._row, index
+            contents.paths[0],
+            contents.metadata,
+            contents,
+            contents.missing_shards,
+            self._row,
+            index,
         )
         return reader.layer(self._pool or default_pool())
 
@@ -100,7 +107,9 @@ class _Layers(Mapping[int, MoeLayer]):
 class Model:
     """A GGUF file or its shards, mapped read-only. `load` makes one."""
 
-    def __init__(self, contents: _Contents, row: Architecture | None, pool: ExpertPool | None) -> None:
+    def __init__(
+        self, contents: _Contents, row: Architecture | None, pool: ExpertPool | None
+    ) -> None:
         self.paths: list[Path] = contents.paths
         self.path = self.paths[0]
         self.missing_shards: list[Path] = contents.missing_shards
@@ -123,7 +132,9 @@ class Model:
             layers = self.layers
         for index in layers if isinstance(layers, Iterable) else [layers]:
             routed = self.layers[index].experts
-            ids = routed._checked_ids(np.arange(routed.count) if experts is None else np.ravel(experts))
+            ids = routed._checked_ids(
+                np.arange(routed.count) if experts is None else np.ravel(experts)
+            )
             for tensor in self.moe_tensors(index):
                 if len(tensor.shape) == 3:
                     for expert in np.unique(ids[ids >= 0]):

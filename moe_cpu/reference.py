@@ -120,7 +120,9 @@ def run_layer(layer: MoeLayer, x: ArrayLike, ids: ArrayLike, weights: ArrayLike)
     x = np.asarray(x, np.float64)
     y = run_experts(layer.experts, x, ids, weights)
     if layer.shared:
-        gate = _sigmoid(project(layer.shared_gate, x)) if layer.shared_gate else np.ones((len(x), 1))
+        gate = (
+            _sigmoid(project(layer.shared_gate, x)) if layer.shared_gate else np.ones((len(x), 1))
+        )
         y += run_experts(layer.shared, x, np.zeros((len(x), 1), int), gate)
     return y
 

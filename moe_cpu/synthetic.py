@@ -52,7 +52,9 @@ def random_tensor(type: str, shape: Sequence[int], seed: int = 0) -> Tensor:
             distance = np.abs(np.log(np.abs(values).max(axis=1) / (2.5 * size)))
         best = blocks[np.argsort(distance)[:64]]
         rows = best[rng.integers(0, 64, (distinct, width // format.block_weights))]
-    return Tensor(rows if count == distinct else rows[rng.integers(0, distinct, count)], type, shape)
+    return Tensor(
+        rows if count == distinct else rows[rng.integers(0, distinct, count)], type, shape
+    )
 
 
 def random_routing(

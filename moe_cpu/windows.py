@@ -57,7 +57,9 @@ class Job:
         if not isinstance(out, np.ndarray) or out.dtype != np.float32:
             raise TypeError(f"out must be a float32 array, not {getattr(out, 'dtype', type(out))}")
         if out.shape != shape or not out.flags.writeable:
-            raise ValueError(f"out must be writeable and of shape {shape}; its shape is {out.shape}")
+            raise ValueError(
+                f"out must be writeable and of shape {shape}; its shape is {out.shape}"
+            )
         direct = out.flags.carray and not np.may_share_memory(out, x)
         self._out, self._target = out, out if direct else np.empty(shape, np.float32)
 

@@ -33,7 +33,10 @@ def expert_tensors(types="Q2_0", shape=SMALL):
 
 def block(index=0, types="Q2_0", shape=SMALL):
     stems = ["gate_inp", "gate_exps", "up_exps", "down_exps"]
-    tensors = [random_tensor("F32", (shape.experts, shape.hidden), 9), *expert_tensors(types, shape)]
+    tensors = [
+        random_tensor("F32", (shape.experts, shape.hidden), 9),
+        *expert_tensors(types, shape),
+    ]
     return {f"blk.{index}.ffn_{stem}.weight": t for stem, t in zip(stems, tensors, strict=True)}
 
 
@@ -45,7 +48,9 @@ def shared_expert(index=0, types="Q8_0", hidden=SMALL.hidden, width=96):
 
 def keys(architecture="qwen3moe", **values):
     values = {"block_count": 2, "expert_used_count": SMALL.top_k} | values
-    return {"general.architecture": architecture} | {f"{architecture}.{k}": v for k, v in values.items()}
+    return {"general.architecture": architecture} | {
+        f"{architecture}.{k}": v for k, v in values.items()
+    }
 
 
 def text(value):
@@ -72,7 +77,10 @@ def gguf_header(metadata, infos, version=3, alignment=32):
         kind, data = _typed(value)
         parts += [text(key), struct.pack("<I", kind), data]
     for name, shape, type_id, offset in infos:
-        parts += [text(name), struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], type_id, offset)]
+        parts += [
+            text(name),
+            struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], type_id, offset),
+        ]
     header = b"".join(parts)
     return header + bytes(-len(header) % alignment)
 
@@ -88,7 +96,9 @@ def gguf_bytes(metadata, tensors, version=3, alignment=32, type_ids=None):
 
 def write(path, metadata=None, tensors=None, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(gguf_bytes(metadata or keys(), block() if tensors is None else tensors, **options))
+    path.write_bytes(
+        gguf_bytes(metadata or keys(), block() if tensors is None else tensors, **options)
+    )
     return path
 
 
@@ -117,7 +127,9 @@ def memory_bytes(field):
 def python(*arguments, timeout=300, **options):
     """Runs from the repository's root, so that tests.support can be imported."""
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, cwd=ROOT, **options)
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=timeout, cwd=ROOT, **options
+    )
 
 
 def script(source, *arguments, **options):

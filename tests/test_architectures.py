@@ -44,7 +44,9 @@ def test_fused_gate_and_up_are_views_with_the_same_bits(layer_of):
     tensors = block()
     halves = [tensors[f"blk.0.ffn_{part}_exps.weight"].packed for part in ("gate", "up")]
     fused = moe_cpu.Tensor(np.concatenate(halves, axis=1), "Q2_0", (8, 128, 128))
-    layer = layer_of(keys(), without(tensors, "(gate|up)_exps") | {"blk.0.ffn_gate_up_exps.weight": fused})
+    layer = layer_of(
+        keys(), without(tensors, "(gate|up)_exps") | {"blk.0.ffn_gate_up_exps.weight": fused}
+    )
     assert not layer.experts.up.weight.packed.flags.writeable
     assert same_bits(layer(tokens()), layer_of(keys(), tensors)(tokens()))
 
@@ -52,17 +54,27 @@ def test_fused_gate_and_up_are_views_with_the_same_bits(layer_of):
 @pytest.mark.parametrize(
     ("architecture", "limits", "routed", "shared"),
     [
-        ("glm5-next", {"swiglu_clamp_exp": [3.0, 9.0]}, ("swiglu_clamp_before", 3), ("swiglu_clamp_before", 3)),
+        (
+            "glm5-next",
+            {"swiglu_clamp_exp": [3.0, 9.0]},
+            ("swiglu_clamp_before", 3),
+            ("swiglu_clamp_before", 3),
+        ),
         ("glm5-next", {}, (), ()),
         ("hy_v4", {"swiglu_clamp_exp": 3.0}, ("swiglu_clamp_before", 3), ()),
         ("step35", {"swiglu_clamp_shexp": 5.0}, (), ("swiglu_clamp_after", 5)),
         ("glm4moe", {"swiglu_clamp_exp": 3.0}, (), ()),
     ],
 )
-def test_clamps_reach_the_routed_and_the_shared_experts(layer_of, architecture, limits, routed, shared):
+def test_clamps_reach_the_routed_and_the_shared_experts(
+    layer_of, architecture, limits, routed, shared
+):
     tensors = block(types="F32") | shared_expert(types="F32") | BIAS
     layer = layer_of(keys(architecture, expert_gating_func=2, **limits), tensors)
-    assert (layer.experts.activation, layer.shared.activation) == (Activation(*routed), Activation(*shared))
+    assert (layer.experts.activation, layer.shared.activation) == (
+        Activation(*routed),
+        Activation(*shared),
+    )
     x = 50 * tokens()
     assert reference.relative_error(layer(x), reference.run_layer(layer, x, *layer.route(x))) < 1e-5
 
@@ -73,7 +85,12 @@ def test_clamps_reach_the_routed_and_the_shared_experts(layer_of, architecture, 
         ("deepseek4", {}, Activation("swiglu_clamp_before", 10), "token's id"),
         ("gemma4", {}, Activation("geglu"), "differently normalised"),
         ("maion-coder", {}, Activation(), "latent"),
-        ("kimi-k3", {"blk.0.ffn_routed_up.weight": random_tensor("F32", (4, 4))}, Activation("situ", 4, 0), "latent"),
+        (
+            "kimi-k3",
+            {"blk.0.ffn_routed_up.weight": random_tensor("F32", (4, 4))},
+            Activation("situ", 4, 0),
+            "latent",
+        ),
         ("qwen3moe", shared_expert(), Activation(), "ffn_gate_shexp.weight, whose part"),
         ("qwen3moe", BIAS, Activation(), "exp_probs_b.bias, whose part"),
         ("qwen2moe", shared_expert(), Activation(), "ffn_gate_inp_shexp.weight, which is missing"),
@@ -82,12 +99,19 @@ def test_clamps_reach_the_routed_and_the_shared_experts(layer_of, architecture, 
         ("minimax-m2", BIAS, Activation(), "expert_gating_func"),
     ],
 )
-def test_where_only_the_experts_can_run_the_layer_says_why(layer_of, rng, architecture, extra, activation, reason):
+def test_where_only_the_experts_can_run_the_layer_says_why(
+    layer_of, rng, architecture, extra, activation, reason
+):
     metadata = keys(architecture, swiglu_clamp_exp=10.0, **{"activation.situ_beta": 4.0})
     layer = layer_of(metadata, block() | extra)
     inputs = random_routing(rng, 3, SMALL)
     assert layer.experts.activation == activation
-    assert reference.relative_error(layer.experts(*inputs), reference.run_experts(layer.experts, *inputs)) < 0.02
+    assert (
+        reference.relative_error(
+            layer.experts(*inputs), reference.run_experts(layer.experts, *inputs)
+        )
+        < 0.02
+    )
     for call in (layer, layer.route, layer.submit):
         with pytest.raises(ModelError, match=reason):
             call(tokens())
@@ -99,9 +123,21 @@ def test_where_only_the_experts_can_run_the_layer_says_why(layer_of, rng, archit
         (keys(), without(block(), "gate_exps"), "ffn_gate_exps.weight, which is missing"),
         (keys("gpt-oss"), block(), "ffn_gate_exps.bias, which is missing"),
         (keys("nemotron_h_moe"), block(), "ffn_gate_exps.weight, whose part"),
-        (keys(), block() | {"blk.0.ffn_down_exps.weight": random_tensor("Q2_0", (8, 64, 64))}, "inconsistent"),
-        (keys(), block() | {"blk.0.ffn_gate_inp.weight": random_tensor("F32", (7, 128))}, "inconsistent"),
-        (keys(), block() | {"blk.0.ffn_up_exps.scale": quantize(np.ones(3), "F32")}, "inconsistent"),
+        (
+            keys(),
+            block() | {"blk.0.ffn_down_exps.weight": random_tensor("Q2_0", (8, 64, 64))},
+            "inconsistent",
+        ),
+        (
+            keys(),
+            block() | {"blk.0.ffn_gate_inp.weight": random_tensor("F32", (7, 128))},
+            "inconsistent",
+        ),
+        (
+            keys(),
+            block() | {"blk.0.ffn_up_exps.scale": quantize(np.ones(3), "F32")},
+            "inconsistent",
+        ),
         (keys("granitemoe"), block() | shared_expert(hidden=64), "inconsistent"),
         (keys(expert_count=9), block(), "expert_count is 9"),
         (keys(embedding_length=64), block(), "embedding_length is 64"),
@@ -125,7 +161,14 @@ def test_an_unknown_architecture_is_inspected_but_runs_only_with_a_row(tmp_path,
 
 
 @pytest.mark.parametrize(
-    "fields", [{"gating": "tanh"}, {"shared": True}, {"reads": ("norm",)}, {"activation": "x"}, {"selection_bias": 1}]
+    "fields",
+    [
+        {"gating": "tanh"},
+        {"shared": True},
+        {"reads": ("norm",)},
+        {"activation": "x"},
+        {"selection_bias": 1},
+    ],
 )
 def test_a_mistyped_row_is_refused(fields):
     with pytest.raises(ValueError, match="not one of"):

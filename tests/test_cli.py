@@ -27,7 +27,15 @@ def report(capsys):
 def test_run_without_a_model_says_that_it_is_synthetic():
     process = python("-m", "moe_cpu", "run", "--tokens", 32)
     assert process.returncode == 0
-    for words in ("synthetic", "tokens/s", "GB/s", moe_cpu.available_isas()[0], "one_token", "tile", "float64"):
+    for words in (
+        "synthetic",
+        "tokens/s",
+        "GB/s",
+        moe_cpu.available_isas()[0],
+        "one_token",
+        "tile",
+        "float64",
+    ):
         assert words in process.stdout
 
 
@@ -35,25 +43,37 @@ def test_run_reports_paths_and_error(model, report, monkeypatch):
     monkeypatch.setenv("MOE_CPU_NT_GUARD", "0")
     found = report("run", model, "--tokens", 8)
     assert found["layers"] == [0, 1, 2, 3]
-    assert found["decode"]["rows_by_kernel_path"]["one_token"] == 0 < found["decode"]["tokens_per_second"]
+    assert (
+        found["decode"]["rows_by_kernel_path"]["one_token"]
+        == 0
+        < found["decode"]["tokens_per_second"]
+    )
     assert 1e-3 < found["relative_error"] < 0.02
 
 
 def test_run_uses_random_routing_where_only_the_experts_can_run(tmp_path, report):
-    assert report("run", write(tmp_path / "gemma.gguf", keys("gemma4")), "--tokens", 2)["random_routing"]
+    assert report("run", write(tmp_path / "gemma.gguf", keys("gemma4")), "--tokens", 2)[
+        "random_routing"
+    ]
 
 
 def test_run_on_the_users_activations(model, tmp_path, report):
     x = tokens(6).reshape(2, 3, -1).astype(np.float16)
     np.save(tmp_path / "x.npy", x)
-    report("run", model, "--input", tmp_path / "x.npy", "--layer", 2, "--output", tmp_path / "y.npy")
+    report(
+        "run", model, "--input", tmp_path / "x.npy", "--layer", 2, "--output", tmp_path / "y.npy"
+    )
     assert same_bits(np.load(tmp_path / "y.npy"), moe_cpu.load(model).layers[2](x))
 
 
 def test_info_describes_the_machine_and_the_layers(model, report, capsys):
     assert report("info")["isas"] == moe_cpu.available_isas()
     layers = report("info", model)["model"]["layers"]
-    assert layers[2]["tensors"]["ffn_up_exps.weight"] == {"type": "Q8_0", "shape": [8, 64, 128], "bytes": 69632}
+    assert layers[2]["tensors"]["ffn_up_exps.weight"] == {
+        "type": "Q8_0",
+        "shape": [8, 64, 128],
+        "bytes": 69632,
+    }
     main(["info", str(model)])
     assert "Layers 0-1, 3: " in capsys.readouterr().out
 
@@ -83,7 +103,9 @@ def test_text_from_a_file_stays_text(tmp_path, capsys):
         ("pack anything -o model.gguf", {}, "exists"),
     ],
 )
-def test_an_error_is_one_line_and_changes_no_file(model, monkeypatch, capsys, arguments, variables, cause):
+def test_an_error_is_one_line_and_changes_no_file(
+    model, monkeypatch, capsys, arguments, variables, cause
+):
     monkeypatch.chdir(model.parent)
     np.save("x.npy", tokens())
     np.save("narrow.npy", tokens(2, 100))
@@ -150,5 +172,7 @@ def test_the_best_settings_follow_the_times():
 
 
 def test_importing_loads_no_heavy_library():
-    check = "import sys, moe_cpu.cli; print({'torch', 'transformers', 'matplotlib'} & set(sys.modules))"
+    check = (
+        "import sys, moe_cpu.cli; print({'torch', 'transformers', 'matplotlib'} & set(sys.modules))"
+    )
     assert python("-c", check).stdout.strip() == "set()"

@@ -15,7 +15,11 @@ V1 = {
 
 def siblings(*cores):
     folder = "sys/devices/system/cpu"
-    return {f"{folder}/cpu{cpu}/topology/thread_siblings_list": str(core) for core in cores for cpu in core}
+    return {
+        f"{folder}/cpu{cpu}/topology/thread_siblings_list": str(core)
+        for core in cores
+        for cpu in core
+    }
 
 
 @pytest.mark.parametrize(

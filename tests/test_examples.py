@@ -22,7 +22,15 @@ def test_example(name, words):
 
 def test_two_ranks_under_torchrun():
     pytest.importorskip("torch")
-    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    process = python(*launch, "examples/two_ranks.py", env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    launch = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    process = python(
+        *launch, "examples/two_ranks.py", env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    )
     assert process.returncode == 0, process.stderr
     assert process.stdout.count("matches one process: True") == 2

@@ -123,13 +123,21 @@ def test_any_dtype_strides_and_leading_axes(experts, rng):
     y = experts(x, ids, weights)
     unaligned = np.frombuffer(b"\0" + x.tobytes(), np.float32, offset=1).reshape(x.shape)
     forms = [x.astype(kind) for kind in ("f2", "f8", ">f4", "i1", "i8")]
-    for form in (*forms, np.asfortranarray(x), np.repeat(x, 2, axis=1)[:, ::2], x.tolist(), unaligned):
+    for form in (
+        *forms,
+        np.asfortranarray(x),
+        np.repeat(x, 2, axis=1)[:, ::2],
+        x.tolist(),
+        unaligned,
+    ):
         assert same_bits(experts(form, ids, weights), y)
     for kind in ("u1", "i2", ">i4", "u8", "f2"):
         assert same_bits(experts(x, ids.astype(kind, "F"), weights.astype("f8", "F")), y)
     assert same_bits(experts(x[::-1], ids[::-1], weights[::-1]), y[::-1])
     assert same_bits(experts(x[0], ids[0], weights[0]), y[0])
-    assert same_bits(experts(*(a.reshape(2, 3, -1) for a in (x, ids, weights))), y.reshape(2, 3, -1))
+    assert same_bits(
+        experts(*(a.reshape(2, 3, -1) for a in (x, ids, weights))), y.reshape(2, 3, -1)
+    )
     assert same_bits(experts(x[:0], ids[:0], weights[:0]), y[:0])
     assert same_bits(experts.submit(x[:0], ids[:0], weights[:0]).result(), y[:0])
 
@@ -166,7 +174,12 @@ def test_wrong_arrays_are_named(experts, rng):
 
 def test_wrong_weights_are_named():
     gate, up, down = expert_tensors()
-    for tensors in ((gate, up, up), (gate[:4], up, down), (gate, up, down[:4]), (gate[0, 0], up, down)):
+    for tensors in (
+        (gate, up, up),
+        (gate[:4], up, down),
+        (gate, up, down[:4]),
+        (gate[0, 0], up, down),
+    ):
         with pytest.raises(ValueError, match="gate and up must be"):
             Experts(*tensors)
     with pytest.raises(TypeError, match="gate must be a Tensor"):
@@ -184,7 +197,9 @@ def test_wrong_weights_are_named():
 def test_many_experts(rng):
     shape = Shape(32, 32, 70_000, 4)
     experts = Experts(*expert_tensors("Q8_0", shape))
-    assert error(experts, tokens(3, 32), rng.integers(65_000, 70_000, (3, 4)), np.ones((3, 4))) < 0.02
+    assert (
+        error(experts, tokens(3, 32), rng.integers(65_000, 70_000, (3, 4)), np.ones((3, 4))) < 0.02
+    )
 
 
 def test_a_tensor_is_a_view_of_any_buffer():

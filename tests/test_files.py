@@ -14,7 +14,18 @@ from moe_cpu import Experts, ModelError, load, matmul
 from moe_cpu.files.writer import TensorStream
 from moe_cpu.synthetic import Shape, random_tensor
 from tests.support import (
-    block, expert_tensors, gguf_bytes, gguf_header, keys, linux_only, same_bits, shared_expert, text, tokens, write, write_shards,
+    block,
+    expert_tensors,
+    gguf_bytes,
+    gguf_header,
+    keys,
+    linux_only,
+    same_bits,
+    shared_expert,
+    text,
+    tokens,
+    write,
+    write_shards,
 )
 
 WHOLE = gguf_bytes(keys(), block())
@@ -50,7 +61,9 @@ def test_the_loader_maps_the_tensors_that_were_written(tmp_path, expected):
     assert same_bits(Experts(*expert_tensors())(tokens(), *routing), expected)
 
 
-@pytest.mark.parametrize("options", [{"version": 2}, {"alignment": 1}, {"alignment": 8}, {"alignment": 4096}])
+@pytest.mark.parametrize(
+    "options", [{"version": 2}, {"alignment": 1}, {"alignment": 8}, {"alignment": 4096}]
+)
 def test_versions_and_alignments(tmp_path, expected, options):
     tensors = {"odd": random_tensor("MXFP4", (1, 32))} | block()
     assert same_bits(output(write(tmp_path / "model.gguf", tensors=tensors, **options)), expected)
@@ -112,13 +125,17 @@ def test_a_missing_shard_is_named_once_it_is_needed(shards, expected):
         load(shards[1])
 
 
-@pytest.mark.parametrize("optional", ["ffn_down_exps.scale", "exp_probs_b.bias", "ffn_up_shexp.weight"])
+@pytest.mark.parametrize(
+    "optional", ["ffn_down_exps.scale", "exp_probs_b.bias", "ffn_up_shexp.weight"]
+)
 def test_an_optional_tensor_in_a_missing_shard_is_not_taken_for_absent(tmp_path, optional):
     vector = random_tensor("F32", (8,))
     tensors = {}
     for index in (0, 1):
         tensors |= block(index) | shared_expert(index)
-        tensors |= {f"blk.{index}.{name}": vector for name in ("ffn_down_exps.scale", "exp_probs_b.bias")}
+        tensors |= {
+            f"blk.{index}.{name}": vector for name in ("ffn_down_exps.scale", "exp_probs_b.bias")
+        }
     apart = {f"blk.1.{optional}": tensors.pop(f"blk.1.{optional}")}
     first, second = write_shards(tmp_path, keys("deepseek2"), [tensors, apart])
     second.unlink()
@@ -189,7 +206,12 @@ def test_paths_that_are_not_files(tmp_path):
 
 def test_damaged_headers_raise_model_error_or_run(tmp_path, rng):
     extra = {"tokenizer.ggml.tokens": ["a", "bc"], "nested": [[1.0], [2.0]]}
-    routing = {"expert_count": 8, "expert_group_count": 2, "expert_group_used_count": 1, "expert_gating_func": 2}
+    routing = {
+        "expert_count": 8,
+        "expert_group_count": 2,
+        "expert_group_used_count": 1,
+        "expert_gating_func": 2,
+    }
     metadata = keys("glm5-next", swiglu_clamp_exp=[1.0, 2.0], **routing) | extra
     tensors = block() | shared_expert() | {"blk.0.exp_probs_b.bias": random_tensor("F32", (8,))}
     whole, path, outcomes = gguf_bytes(metadata, tensors), tmp_path / "fuzzed.gguf", set()
@@ -245,7 +267,10 @@ def test_a_download_cut_off_at_the_size_of_the_other_layout_is_not_misread(tmp_p
 
 
 def test_hadamard_folded_tensors_are_refused_and_others_are_not(tmp_path):
-    folded = {"prism.hadamard.version": 1, "prism.hadamard.weight_names": ["q", "blk.1.ffn_down_exps.weight"]}
+    folded = {
+        "prism.hadamard.version": 1,
+        "prism.hadamard.weight_names": ["q", "blk.1.ffn_down_exps.weight"],
+    }
     tensors = block(0) | block(1) | {"q": random_tensor("Q8_0", (4, 128))}
     model = load(write(tmp_path / "model.gguf", keys() | folded, tensors))
     assert np.isfinite(model.layers[0](tokens())).all()
@@ -260,7 +285,9 @@ def test_ggufs_own_reader_opens_what_we_write(tmp_path):
     moe_cpu.write_gguf(tmp_path / "model.gguf", "llama", {"llama.expert_count": 8}, tensors)
     reader = gguf.GGUFReader(tmp_path / "model.gguf")
     assert reader.fields["llama.expert_count"].types == [gguf.GGUFValueType.UINT32]
-    found = {t.name: (t.tensor_type.name, tuple(t.shape[::-1]), t.data.tobytes()) for t in reader.tensors}
+    found = {
+        t.name: (t.tensor_type.name, tuple(t.shape[::-1]), t.data.tobytes()) for t in reader.tensors
+    }
     assert found == {name: (t.type, t.shape, t.packed.tobytes()) for name, t in tensors.items()}
 
 

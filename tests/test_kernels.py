@@ -46,7 +46,9 @@ def tame_blocks(blocks, type_name):
     """Those whose random scales are finite and far from float32's limits."""
     format = FORMATS[type_name]
     with np.errstate(all="ignore"):
-        values = reference.dequantize(Tensor(blocks, type_name, (len(blocks), format.block_weights)))
+        values = reference.dequantize(
+            Tensor(blocks, type_name, (len(blocks), format.block_weights))
+        )
     peaks = np.abs(values).max(axis=1)
     return blocks[(peaks < 1e12) & (peaks > 1e-12)]
 
@@ -54,7 +56,11 @@ def tame_blocks(blocks, type_name):
 @every_type
 def test_ragged_shapes_are_accurate_with_the_same_bits_everywhere(type_name, pools, rng):
     block = FORMATS[type_name].block_weights
-    widths = {block, 3 * block, *(w for w in (32, 96, 576, 704, 1408, 2880, 4352) if w % block == 0)}
+    widths = {
+        block,
+        3 * block,
+        *(w for w in (32, 96, 576, 704, 1408, 2880, 4352) if w % block == 0),
+    }
     if type_name in FLOAT_TYPES:
         widths |= {9, 17, 41, 1001}
     row_counts = [1, 3, 7, 16, 17, 33, 50, 131]
@@ -104,9 +110,14 @@ def test_extreme_codes_with_activations_of_one_sign_do_not_saturate(type_name, p
     """Blocks of one repeated byte, and of two, where one stretch holds the signs or scales."""
     format = FORMATS[type_name]
     size = format.block_bytes
-    cuts = np.arange(size) < np.array([0, 2, 4, size // 3, size // 2, 66, 74, size - 4, size - 2])[:, None]
+    cuts = (
+        np.arange(size)
+        < np.array([0, 2, 4, size // 3, size // 2, 66, 74, size - 4, size - 2])[:, None]
+    )
     fills = np.arange(256, dtype=np.uint8)[:, None, None]
-    mixed = [np.where(mask, other, fills) for mask in (cuts, ~cuts) for other in (0x3C, 0x3F, 0xBF, 0x7B)]
+    mixed = [
+        np.where(mask, other, fills) for mask in (cuts, ~cuts) for other in (0x3C, 0x3F, 0xBF, 0x7B)
+    ]
     blocks = tame_blocks(np.concatenate(mixed).reshape(-1, size).astype(np.uint8), type_name)
     values = reference.dequantize(Tensor(blocks, type_name, (len(blocks), format.block_weights)))
     x = np.full((3, format.block_weights), 127, np.float32) * np.float32([[1], [-1], [1]])
@@ -121,7 +132,9 @@ def test_every_float_encoding_dequantises_exactly(type_name):
     if size > 2:
         packed = np.full((256, size), 0x91, np.uint8)
         packed[:, 0] = np.arange(256)
-    tensor = Tensor(packed, type_name, (256, 256 if size == 2 else FORMATS[type_name].block_weights))
+    tensor = Tensor(
+        packed, type_name, (256, 256 if size == 2 else FORMATS[type_name].block_weights)
+    )
     with np.errstate(all="ignore"):
         assert np.array_equal(tensor.dequantize(), reference.dequantize(tensor), equal_nan=True)
 
@@ -150,7 +163,9 @@ def test_nothing_outside_the_weights_or_activations_is_read(type_name, pools):
     width = 19 if type_name in FLOAT_TYPES else FORMATS[type_name].block_weights
     for rows, at_end in ((1, True), (16, True), (37, True), (37, False)):
         tensor, x = random_tensor(type_name, (rows, width)), tokens(3, width)
-        guarded = Tensor(between_guard_pages(tensor.packed.tobytes(), at_end), type_name, tensor.shape)
+        guarded = Tensor(
+            between_guard_pages(tensor.packed.tobytes(), at_end), type_name, tensor.shape
+        )
         guarded_x = between_guard_pages(x.tobytes(), at_end).view(np.float32).reshape(x.shape)
         assert same_bits(guarded.dequantize(), tensor.dequantize())
         for pool in pools:

@@ -26,7 +26,13 @@ def our_threads():
 def test_a_keyword_beats_the_environment_which_beats_the_default(monkeypatch):
     default = ExpertPool()
     assert (default.isa, default.nt_guard) == (moe_cpu.available_isas()[0], 2)
-    for name, value in {"THREADS": " 3 ", "ISA": "Portable", "NT_GUARD": "0", "SPIN_US": "7", "PROFILE": ""}.items():
+    for name, value in {
+        "THREADS": " 3 ",
+        "ISA": "Portable",
+        "NT_GUARD": "0",
+        "SPIN_US": "7",
+        "PROFILE": "",
+    }.items():
         monkeypatch.setenv(f"MOE_CPU_{name}", value)
     assert repr(ExpertPool()) == "ExpertPool(threads=3, isa='portable', nt_guard=0, spin_us=7)"
     pool = ExpertPool(threads=1, isa=default.isa, nt_guard=1, spin_us=0)
@@ -82,7 +88,11 @@ def test_stats_count_what_ran():
         stats = pool.stats(reset=True)
         assert stats["tokens_per_expert"] == [1, 0, 2, 0, 0, 4, 0, 0]
         assert stats["rows"] == {"one_token": 256, "two_tokens": 256, "tile": 256}
-        assert (stats["windows"], stats["tokens"], stats["bytes_read"]) == (1, 4, 3 * experts.nbytes // 8)
+        assert (stats["windows"], stats["tokens"], stats["bytes_read"]) == (
+            1,
+            4,
+            3 * experts.nbytes // 8,
+        )
         assert all(stats["seconds"][stage] > 0 for stage in ("prepare", "gate_up", "down"))
         assert not any(pool.stats()["tokens_per_expert"])
 
@@ -92,18 +102,24 @@ def test_mixed_calls_from_eight_threads_all_give_the_right_bits(spin_us, rng):
     """STRESS_CALLS=1000000 makes this the long version."""
     pools = [ExpertPool(4, spin_us=spin_us), ExpertPool(2, nt_guard=0, spin_us=spin_us)]
     cases = []
-    for pool, shape, count, used in zip(pools * 3, [BUSY] * 4 + [SMALL] * 2, (1, 1, 1, 3, 0, 9), (0, 1, 10, 2, 2, 2), strict=True):
+    for pool, shape, count, used in zip(
+        pools * 3, [BUSY] * 4 + [SMALL] * 2, (1, 1, 1, 3, 0, 9), (0, 1, 10, 2, 2, 2), strict=True
+    ):
         x, ids, weights = random_routing(rng, count, shape)
         ids[:, used:] = -1
         tensors = expert_tensors("Q4_0", shape)
-        cases.append((Experts(*tensors, pool=pool), (x, ids, weights), Experts(*tensors)(x, ids, weights)))
+        cases.append(
+            (Experts(*tensors, pool=pool), (x, ids, weights), Experts(*tensors)(x, ids, weights))
+        )
 
     def caller(seed):
         choices, wrong = np.random.default_rng(seed), 0
         for _ in range(int(os.environ.get("STRESS_CALLS", 8000)) // 8):
             experts, inputs, expected = cases[choices.integers(len(cases))]
             way = choices.random()
-            wrong += not same_bits(experts.submit(*inputs).result() if way < 0.2 else experts(*inputs), expected)
+            wrong += not same_bits(
+                experts.submit(*inputs).result() if way < 0.2 else experts(*inputs), expected
+            )
             if way > 0.99:
                 time.sleep(0.001)
         return wrong
@@ -144,7 +160,10 @@ def test_a_submitted_job_has_its_inputs_as_they_were(tmp_path, rng):
 
 def test_a_callback_may_submit_wait_and_close(rng):
     pool, done = ExpertPool(), Future()
-    experts, inputs = Experts(*expert_tensors("Q4_0", BUSY), pool=pool), random_routing(rng, 200, BUSY)
+    experts, inputs = (
+        Experts(*expert_tensors("Q4_0", BUSY), pool=pool),
+        random_routing(rng, 200, BUSY),
+    )
 
     def chain(_):
         y = experts.submit(*inputs).result()
@@ -159,7 +178,10 @@ def test_a_callback_may_submit_wait_and_close(rng):
 def test_close_finishes_pending_work_and_then_calls_raise(rng):
     gc.collect()
     pool = ExpertPool(3)
-    experts, inputs = Experts(*expert_tensors("Q4_0", BUSY), pool=pool), random_routing(rng, 99, BUSY)
+    experts, inputs = (
+        Experts(*expert_tensors("Q4_0", BUSY), pool=pool),
+        random_routing(rng, 99, BUSY),
+    )
     expected = experts(*inputs)
     futures = [experts.submit(*inputs) for _ in range(5)]
     running = our_threads()

@@ -30,7 +30,9 @@ def large_model(tmp_path_factory):
 
 @linux_only
 def test_a_forked_child_works_even_with_jobs_in_flight():
-    script(SETUP + """
+    script(
+        SETUP
+        + """
         import threading
         future = experts.submit(*large)
         caller = threading.Thread(target=experts, args=large)
@@ -43,7 +45,8 @@ def test_a_forked_child_works_even_with_jobs_in_flight():
                 sys.exit(0)
             assert os.wait()[1] == 0
         assert future.result().shape == large[0].shape
-    """)
+    """
+    )
 
 
 def layer_output(path):
@@ -60,7 +63,9 @@ def test_a_spawned_child_works(tmp_path):
 
 @linux_only
 def test_ctrl_c_stops_a_long_call_and_the_pool_stays_usable():
-    script(SETUP + """
+    script(
+        SETUP
+        + """
         import signal, threading
         def interrupt():
             while experts.pool.stats()["windows"] < 3:
@@ -74,11 +79,14 @@ def test_ctrl_c_stops_a_long_call_and_the_pool_stays_usable():
             pass
         assert experts.pool.stats()["tokens"] < 100_000
         assert same_bits(experts(*small), expected)
-    """)
+    """
+    )
 
 
 def test_a_submitted_call_finishes_while_the_caller_holds_the_gil():
-    script(SETUP + """
+    script(
+        SETUP
+        + """
         x, ids, weights = (array[:2000] for array in large)
         wanted, out = experts(x, ids, weights).tobytes(), np.zeros_like(x)
         experts.submit(*small).result()
@@ -87,34 +95,45 @@ def test_a_submitted_call_finishes_while_the_caller_holds_the_gil():
         while bytes(out.data) != wanted:
             assert time.monotonic() < deadline
         assert not future.done()
-    """)
+    """
+    )
 
 
 def test_the_interpreter_exits_with_work_pending_and_prints_the_profile():
-    process = script(SETUP + """
+    process = script(
+        SETUP
+        + """
         import threading
         experts.submit(*large).add_done_callback(lambda future: print(future.result().shape))
         threading.Thread(target=lambda: [experts(*small) for _ in iter(int, 1)], daemon=True).start()
-    """, env=os.environ | {"MOE_CPU_PROFILE": "1"})
+    """,
+        env=os.environ | {"MOE_CPU_PROFILE": "1"},
+    )
     assert process.stdout.strip() == "(20000, 512)"
     assert "moe_cpu rows: {'one_token': " in process.stderr
 
 
 @linux_only
 def test_an_idle_pool_sleeps_and_the_callers_affinity_is_untouched():
-    script("\n        affinity = os.sched_getaffinity(0)" + SETUP + """
+    script(
+        "\n        affinity = os.sched_getaffinity(0)"
+        + SETUP
+        + """
         time.sleep(0.3)
         experts.submit(*small).result()
         start = time.process_time()
         time.sleep(1)
         assert time.process_time() - start < 0.01
         assert os.sched_getaffinity(0) == affinity
-    """)
+    """
+    )
 
 
 @linux_only
 def test_a_failed_allocation_raises_and_the_pool_recovers():
-    script(SETUP + """
+    script(
+        SETUP
+        + """
         import resource
         wide = np.zeros((1, 65_000), int), np.ones((1, 65_000))
         experts.submit(*small).result()
@@ -125,7 +144,8 @@ def test_a_failed_allocation_raises_and_the_pool_recovers():
                 call(small[0][:1], *wide)
         resource.setrlimit(resource.RLIMIT_DATA, limit)
         assert same_bits(experts(*small), expected)
-    """)
+    """
+    )
 
 
 @linux_only
@@ -151,7 +171,8 @@ def test_flush_to_zero_and_rounding_modes_change_no_bit():
 
 @linux_only
 def test_weights_are_not_copied_and_close_unmaps_them(large_model):
-    script("""
+    script(
+        """
         before = memory_bytes("RssAnon")
         with moe_cpu.load(sys.argv[1]) as model:
             layer = model.layers[0]
@@ -160,12 +181,15 @@ def test_weights_are_not_copied_and_close_unmaps_them(large_model):
             assert memory_bytes("RssFile") > 220e6
             assert memory_bytes("RssAnon") - before < 16e6
         assert sys.argv[1] not in open("/proc/self/maps").read()
-    """, large_model)
+    """,
+        large_model,
+    )
 
 
 @linux_only
 def test_prefetch_and_lock_bring_in_what_was_asked_for(large_model, tmp_path):
-    script("""
+    script(
+        """
         import resource
         model = moe_cpu.load(sys.argv[1])
         model.layers[0]
@@ -186,12 +210,17 @@ def test_prefetch_and_lock_bring_in_what_was_asked_for(large_model, tmp_path):
             ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)())
         with pytest.raises(moe_cpu.ModelError, match="ulimit -l"):
             moe_cpu.load(sys.argv[2], lock=True)
-    """, large_model, write(tmp_path / "small.gguf"))
+    """,
+        large_model,
+        write(tmp_path / "small.gguf"),
+    )
 
 
 @linux_only
 def test_memory_stays_flat_with_more_tokens_and_more_calls():
-    script(SETUP + """
+    script(
+        SETUP
+        + """
         x, ids, weights = large
         x, out = x.astype(np.float16), np.ones_like(x)
         for _ in range(200):
@@ -203,7 +232,8 @@ def test_memory_stays_flat_with_more_tokens_and_more_calls():
         for _ in range(5000):
             experts.submit(*small).result()
         assert memory_bytes("VmHWM") - before < 5e6
-    """)
+    """
+    )
 
 
 @linux_only
@@ -226,4 +256,6 @@ def test_tensors_and_offsets_past_4_gib(tmp_path):
     expected = moe_cpu.Experts(*list(small.values())[1:], activation="geglu")
     ones = np.ones((5, 1), int)
     assert experts.up.weight.nbytes > 2**32
-    assert same_bits(experts(tokens(), ones * (count - 1), ones), expected(tokens(), ones * 0, ones))
+    assert same_bits(
+        experts(tokens(), ones * (count - 1), ones), expected(tokens(), ones * 0, ones)
+    )

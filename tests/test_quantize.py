@@ -25,14 +25,20 @@ def test_q2_0_comes_close_to_the_best_scale_of_either_sign(rng):
     values = rng.standard_normal((400, 64), np.float32)
     tensor = quantize(values, "Q2_0")
     scales = np.linspace(-3, 3, 400)[:, None, None]
-    best = np.square(np.clip(np.rint(values / scales), -1, 2) * scales - values).sum(axis=2).min(axis=0)
+    best = (
+        np.square(np.clip(np.rint(values / scales), -1, 2) * scales - values)
+        .sum(axis=2)
+        .min(axis=0)
+    )
     error = reference.relative_error(reference.dequantize(tensor), values)
     assert error < 1.01 * np.sqrt(best.sum()) / np.linalg.norm(values) < 0.37
     assert 0.3 < (tensor.packed[:, :2].view(np.float16) < 0).mean() < 0.7
 
 
 @pytest.mark.parametrize("type_name", ["Q2_0", "PQ2_0"])
-@pytest.mark.parametrize("levels", [[-1, 0, 1], [-1, 0, 1, 2], [1, 0, -1, -2], [0], [1], [0] * 30 + [1]])
+@pytest.mark.parametrize(
+    "levels", [[-1, 0, 1], [-1, 0, 1, 2], [1, 0, -1, -2], [0], [1], [0] * 30 + [1]]
+)
 def test_weights_on_the_levels_are_kept_exactly(type_name, levels, rng):
     values = rng.choice(levels, (50, 128)) * rng.random((50, 1)).astype(np.float16)
     assert np.array_equal(quantize(values, type_name).dequantize(), values)

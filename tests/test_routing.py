@@ -30,7 +30,9 @@ def layer_with_logits(logits, top_k, **settings):
 @pytest.mark.parametrize("groups", [1, 6])
 @pytest.mark.parametrize("biased", [False, True])
 def test_routing_and_the_whole_layer_match_float64_everywhere(gating, groups, biased, pools, rng):
-    logits = Projection(random_tensor("BF16", (60, 64)), rng.standard_normal(60) if biased else None)
+    logits = Projection(
+        random_tensor("BF16", (60, 64)), rng.standard_normal(60) if biased else None
+    )
     selection_bias = rng.standard_normal(60) / 20 if biased else None
     router = Router(logits, 5, gating, biased, 2.5, selection_bias, groups=groups, groups_used=2)
     layer, x = make_layer(router), 2 * tokens(70, 64)
@@ -71,7 +73,9 @@ def test_extreme_logits_give_finite_weights(gating):
     layer = layer_with_logits([-1e30, 80, -200, 1e4, 0], 3, gating=gating, selects_on_logits=True)
     ids, weights = layer.route(np.zeros(64))
     assert ids.tolist() == [3, 1, 4]
-    assert weights == pytest.approx(reference.route(layer.router, np.zeros((1, 64)))[1][0], rel=1e-5)
+    assert weights == pytest.approx(
+        reference.route(layer.router, np.zeros((1, 64)))[1][0], rel=1e-5
+    )
 
 
 @pytest.mark.parametrize("gating", GATINGS)
@@ -91,7 +95,9 @@ def test_a_layer_without_a_shared_expert_is_its_routed_experts():
     x = tokens(3000, 64).reshape(2, 1500, 64)
     assert same_bits(layer(x), layer.experts(x, *layer.route(x)))
     assert same_bits(layer.submit(x).result(), layer(x))
-    assert [a.shape for a in (layer(x[:0]), *layer.route(x[:0]))] == [(0, 1500, n) for n in (64, 5, 5)]
+    assert [a.shape for a in (layer(x[:0]), *layer.route(x[:0]))] == [
+        (0, 1500, n) for n in (64, 5, 5)
+    ]
 
 
 def test_the_shared_expert_runs_in_the_same_job():

@@ -74,7 +74,9 @@ class _Graphs:
             self.close()
             raise NotImplementedError("ggml does not repack these weights on this CPU")
         for target, tensor in zip(self.weights, tensors, strict=True):
-            call("backend_tensor_set", target, np.ascontiguousarray(tensor.packed), 0, tensor.nbytes)
+            call(
+                "backend_tensor_set", target, np.ascontiguousarray(tensor.packed), 0, tensor.nbytes
+            )
 
     def op(self, name: str, *arguments: Any) -> Pointer:
         result: Pointer = call(name, self._contexts[-1], *arguments)
@@ -94,12 +96,19 @@ class _Graphs:
             nodes.append(build(*nodes))
             graph = self.op("new_graph")
             call("build_forward_expand", graph, nodes[-1])
-            kinds = [(ctypes.c_int32 if a.dtype.kind == "i" else ctypes.c_float, a.shape) for a in inputs]
-            kinds.append((ctypes.c_float, (len(inputs[0]), columns)))
-            self._graphs[key] = graph, [
-                np.ctypeslib.as_array(call("get_data", node, returns=ctypes.POINTER(kind)), shape)
-                for node, (kind, shape) in zip(nodes, kinds, strict=True)
+            kinds = [
+                (ctypes.c_int32 if a.dtype.kind == "i" else ctypes.c_float, a.shape) for a in inputs
             ]
+            kinds.append((ctypes.c_float, (len(inputs[0]), columns)))
+            self._graphs[key] = (
+                graph,
+                [
+                    np.ctypeslib.as_array(
+                        call("get_data", node, returns=ctypes.POINTER(kind)), shape
+                    )
+                    for node, (kind, shape) in zip(nodes, kinds, strict=True)
+                ],
+            )
         graph, views = self._graphs[key]
         for view, array in zip(views, inputs, strict=False):
             view[...] = array
@@ -137,10 +146,14 @@ class GgmlExperts(_Graphs):
         build = functools.partial(self._build, *ids.shape)
         return self.run(build, [x[:, None], ids, weights[..., None]], self._hidden, floats)
 
-    def _build(self, tokens: int, top_k: int, x: Pointer, ids: Pointer, weights: Pointer) -> Pointer:
+    def _build(
+        self, tokens: int, top_k: int, x: Pointer, ids: Pointer, weights: Pointer
+    ) -> Pointer:
         op, row = self.op, 4 * self._hidden
         gate, up, down = self.weights
         hidden = op("swiglu_split", op("mul_mat_id", gate, x, ids), op("mul_mat_id", up, x, ids))
         slots = op("mul", op("mul_mat_id", down, hidden, ids), weights)
-        views = [op("view_2d", slots, self._hidden, tokens, top_k * row, k * row) for k in range(top_k)]
+        views = [
+            op("view_2d", slots, self._hidden, tokens, top_k * row, k * row) for k in range(top_k)
+        ]
         return functools.reduce(functools.partial(op, "add"), views)

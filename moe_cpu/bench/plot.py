@@ -4,14 +4,18 @@ from collections.abc import Mapping
 from pathlib import Path
 
 
-def plot_lines(path: Path, series: Mapping[str, Mapping[int, float]], x_label: str, title: str) -> None:
+def plot_lines(
+    path: Path, series: Mapping[str, Mapping[int, float]], x_label: str, title: str
+) -> None:
     """Each series maps a count of tokens to milliseconds."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.subplots()
     for name, points in series.items():
-        axes.loglog(list(points), list(points.values()), "k--" if name == "roof" else "o-", label=name)
+        axes.loglog(
+            list(points), list(points.values()), "k--" if name == "roof" else "o-", label=name
+        )
     ticks = sorted({tokens for points in series.values() for tokens in points})
     axes.set_xticks(ticks, [str(tick) for tick in ticks])
     axes.set_xticks([], minor=True)

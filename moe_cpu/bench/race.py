@@ -16,6 +16,7 @@ from moe_cpu.windows import Floats, Ids
 
 Runner = Callable[..., object]
 PEERS = ("llama.cpp", "llama.cpp repacked")
+UNCACHED_BYTES = 600e6  # of weights to take turns with, so that they come from DRAM
 PAUSE_SECONDS = 0.02  # longer than any runner's threads spin
 TURN_SECONDS = 0.02
 
@@ -55,7 +56,9 @@ def roof(experts: Experts) -> Runner:
     experts._bind(plan, shared=False)
 
     def read(x: Floats, ids: Ids, weights: Floats) -> None:
-        engine.read_experts(plan, ids[0] if len(ids) == 1 else np.bincount(ids.ravel()).nonzero()[0])
+        engine.read_experts(
+            plan, ids[0] if len(ids) == 1 else np.bincount(ids.ravel()).nonzero()[0]
+        )
 
     return read
 

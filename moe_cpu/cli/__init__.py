@@ -21,7 +21,9 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="moe-cpu", description="Runs the expert layers of GGUF models on the CPU.")
+    parser = _Parser(
+        prog="moe-cpu", description="Runs the expert layers of GGUF models on the CPU."
+    )
     parser.add_argument("--version", action="version", version=f"moe-cpu {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():

@@ -29,18 +29,29 @@ def require_extra(extra: str, *modules: str) -> None:
 
 @contextlib.contextmanager
 def moe_model(
-    path: str | None, pool: ExpertPool, shape: synthetic.Shape = synthetic.DEMO_SHAPE, layers: int = 4
+    path: str | None,
+    pool: ExpertPool,
+    shape: synthetic.Shape = synthetic.DEMO_SHAPE,
+    layers: int = 4,
 ) -> Iterator[Model]:
     """The model at `path`, or else a synthetic Q2_0 one that lasts as long as the block."""
-    with synthetic.demo_model("Q2_0", shape, layers, pool) if path is None else load(path, pool=pool) as model:
+    with (
+        synthetic.demo_model("Q2_0", shape, layers, pool)
+        if path is None
+        else load(path, pool=pool) as model
+    ):
         if not model.layers:
-            raise ModelError(model.path, "the model has no MoE layers", "Use moe_cpu.matmul on its tensors")
+            raise ModelError(
+                model.path, "the model has no MoE layers", "Use moe_cpu.matmul on its tensors"
+            )
         yield model
 
 
 def chosen_layers(model: Model, index: int | None) -> list[int]:
     if index is not None and index not in model.layers:
-        raise ValueError(f"block {index} is not one of the MoE layers, {ranges(list(model.layers))}")
+        raise ValueError(
+            f"block {index} is not one of the MoE layers, {ranges(list(model.layers))}"
+        )
     return list(model.layers) if index is None else [index]
 
 
@@ -73,4 +84,6 @@ def ranges(numbers: Sequence[int]) -> str:
 def table(rows: Sequence[Sequence[object]]) -> Iterator[str]:
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
     for row in rows:
-        yield "  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        yield "  ".join(
+            str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)
+        ).rstrip()

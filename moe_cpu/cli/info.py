@@ -39,7 +39,11 @@ def _layer(model: Model, index: int) -> Report:
     except ModelError as error:
         summary, runs = "", f"no: {error.cause}"
     tensors = {
-        tensor.name.split(".", 2)[2]: {"type": tensor.type, "shape": tensor.shape, "bytes": tensor.nbytes}
+        tensor.name.split(".", 2)[2]: {
+            "type": tensor.type,
+            "shape": tensor.shape,
+            "bytes": tensor.nbytes,
+        }
         for tensor in model.moe_tensors(index)
     }
     return {"index": index, "runs": runs, "summary": summary, "tensors": tensors}
@@ -84,7 +88,10 @@ def lines(report: Report) -> Iterator[str]:
     yield f"MoE layers: {len(model['layers'])}"
     alike = defaultdict(list)
     for layer in model["layers"]:
-        rows = [(f"  {n}", t["type"], tuple(t["shape"]), _size(t["bytes"])) for n, t in layer["tensors"].items()]
+        rows = [
+            (f"  {n}", t["type"], tuple(t["shape"]), _size(t["bytes"]))
+            for n, t in layer["tensors"].items()
+        ]
         runs = re.sub(r"block \d+ ", "the block ", layer["runs"])
         alike[layer["summary"], runs, tuple(sorted(rows))].append(layer["index"])
     for (summary, runs, tensors), indices in alike.items():

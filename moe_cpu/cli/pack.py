@@ -15,7 +15,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--type", type=str.upper, choices=QUANTIZERS, default="Q8_0", help="(default: Q8_0)"
     )
     parser.add_argument("-o", "--output", type=Path, required=True, help="the GGUF file to write")
-    parser.add_argument("--overwrite", "--force", action="store_true", help="replace an existing file")
+    parser.add_argument(
+        "--overwrite", "--force", action="store_true", help="replace an existing file"
+    )
 
 
 def execute(arguments: argparse.Namespace) -> Report:
@@ -24,7 +26,11 @@ def execute(arguments: argparse.Namespace) -> Report:
     from moe_cpu.integrations.pack import pack
 
     packed = pack(
-        arguments.checkpoint, arguments.output, arguments.type, overwrite=arguments.overwrite, progress=True
+        arguments.checkpoint,
+        arguments.output,
+        arguments.type,
+        overwrite=arguments.overwrite,
+        progress=True,
     )
     return {
         "output": str(arguments.output),

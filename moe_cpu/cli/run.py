@@ -10,7 +10,16 @@ from pathlib import Path
 import numpy as np
 
 from moe_cpu import reference, synthetic
-from moe_cpu.cli.common import Report, chosen_layers, figure, finite, moe_model, positive, table, top_k
+from moe_cpu.cli.common import (
+    Report,
+    chosen_layers,
+    figure,
+    finite,
+    moe_model,
+    positive,
+    table,
+    top_k,
+)
 from moe_cpu.files.writer import check_target, whole_file
 from moe_cpu.layer import MoeLayer
 from moe_cpu.model import Model
@@ -22,14 +31,18 @@ SECONDS_PER_FIGURE = 0.5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", help="a GGUF file, shard or folder (default: synthetic)")
+    parser.add_argument(
+        "model", nargs="?", help="a GGUF file, shard or folder (default: synthetic)"
+    )
     parser.add_argument("--tokens", type=positive, default=512, help="in the prompt (default: 512)")
     parser.add_argument("--layer", type=int, help="run only this block")
     parser.add_argument("--input", type=Path, help="a .npy file of activations, (..., hidden)")
     parser.add_argument("--output", type=Path, help="where to save the layer's output, as .npy")
 
 
-def _random_routing(model: Model, index: int, tokens: int, rng: np.random.Generator) -> tuple[Floats, Ids, Floats]:
+def _random_routing(
+    model: Model, index: int, tokens: int, rng: np.random.Generator
+) -> tuple[Floats, Ids, Floats]:
     experts = model.layers[index].experts
     shape = synthetic.Shape(experts.hidden, experts.width, experts.count, top_k(model, index))
     return synthetic.random_routing(rng, tokens, shape)
@@ -46,7 +59,9 @@ def _speed(model: Model, indices: list[int], pool: ExpertPool, tokens: int) -> R
         for index in indices:
             layer = model.layers[index]
             x, ids, weights = _random_routing(model, index, tokens, rng)
-            call: Callable[[], Floats] = partial(layer, x) if layer.router else partial(layer.experts, x, ids, weights)
+            call: Callable[[], Floats] = (
+                partial(layer, x) if layer.router else partial(layer.experts, x, ids, weights)
+            )
             start = time.perf_counter()
             call()
             seconds += time.perf_counter() - start
@@ -67,7 +82,9 @@ def _error(layer: MoeLayer, x: Floats, ids: Ids, weights: Floats) -> float | Non
     return finite(reference.relative_error(y, reference.run_layer(layer, x, ids, weights)))
 
 
-def _run_input(model: Model, indices: list[int], pool: ExpertPool, source: Path, target: Path | None) -> Report:
+def _run_input(
+    model: Model, indices: list[int], pool: ExpertPool, source: Path, target: Path | None
+) -> Report:
     if len(indices) > 1:
         raise ValueError("--input needs --layer, to say which layer gets the activations")
     if target is not None:

@@ -9,7 +9,16 @@ import numpy as np
 from tqdm import tqdm
 
 from moe_cpu import reference
-from moe_cpu.cli.common import Report, chosen_layers, figure, finite, moe_model, positive, table, top_k
+from moe_cpu.cli.common import (
+    Report,
+    chosen_layers,
+    figure,
+    finite,
+    moe_model,
+    positive,
+    table,
+    top_k,
+)
 from moe_cpu.kernels import available_isas
 from moe_cpu.layer import MoeLayer
 from moe_cpu.model import Model, load
@@ -24,7 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a GGUF file, a shard or a folder")
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument("--layer", type=int, help="check only this block")
-    choice.add_argument("--all", action="store_true", help="check every layer, not one of each kind")
+    choice.add_argument(
+        "--all", action="store_true", help="check every layer, not one of each kind"
+    )
     parser.add_argument("--tokens", type=positive, default=8, help="for each layer (default: 8)")
 
 
@@ -40,7 +51,9 @@ def _one_of_each_kind(model: Model) -> list[int]:
 def _inputs(model: Model, index: int, tokens: int) -> tuple[Floats, Ids, Floats]:
     """From a hash, so that every machine and NumPy version has the same bits."""
     experts, slots = model.layers[index].experts, top_k(model, index)
-    stream = hashlib.shake_128(f"moe_cpu {index}".encode()).digest(2 * tokens * (experts.hidden + slots))
+    stream = hashlib.shake_128(f"moe_cpu {index}".encode()).digest(
+        2 * tokens * (experts.hidden + slots)
+    )
     numbers = np.frombuffer(stream, "<i2").reshape(tokens, -1)
     ids = numbers[:, :slots].astype(np.int64) % experts.count
     return numbers[:, slots:] / np.float32(16384), ids, np.full(ids.shape, 1 / slots, np.float32)
@@ -50,7 +63,11 @@ def _run(layer: MoeLayer, x: Floats, ids: Ids, weights: Floats) -> tuple[Floats,
     """The batch, then its first token once, twice and five times over, for each kernel path."""
     order = [list(range(len(x))), [0], [0] * 2, [0] * 5]
     if layer.router is None:
-        return np.concatenate([layer.experts(x[o], ids[o], weights[o]) for o in order]), ids, weights
+        return (
+            np.concatenate([layer.experts(x[o], ids[o], weights[o]) for o in order]),
+            ids,
+            weights,
+        )
     return np.concatenate([layer(x[tokens]) for tokens in order]), *layer.route(x)
 
 
@@ -74,7 +91,11 @@ def _routing_mismatches(layer: MoeLayer, x: Floats, ids: Ids, weights: Floats) -
 
 
 def execute(arguments: argparse.Namespace) -> Report:
-    with ExpertPool() as default, moe_model(arguments.model, default) as model, np.errstate(all="ignore"):
+    with (
+        ExpertPool() as default,
+        moe_model(arguments.model, default) as model,
+        np.errstate(all="ignore"),
+    ):
         indices = chosen_layers(model, arguments.layer)
         if arguments.layer is None and not arguments.all:
             indices = _one_of_each_kind(model)
@@ -99,8 +120,14 @@ def execute(arguments: argparse.Namespace) -> Report:
                 layer, x = model.layers[index], inputs[index][0]
                 nmse = reference.relative_error(y, reference.run_layer(layer, x, ids, weights)) ** 2
                 ties, mismatches = _routing_mismatches(layer, x, ids, weights)
-                checked = {"nmse": finite(nmse), "routing_mismatches": mismatches, "near_ties": ties}
-                layers.append({"index": index, **checked, "passed": nmse <= MOST_NMSE and not mismatches})
+                checked = {
+                    "nmse": finite(nmse),
+                    "routing_mismatches": mismatches,
+                    "near_ties": ties,
+                }
+                layers.append(
+                    {"index": index, **checked, "passed": nmse <= MOST_NMSE and not mismatches}
+                )
                 bar.update()
     identical = all(run["sha256"] == runs[0]["sha256"] and run["same_in_any_batch"] for run in runs)
     return {
@@ -117,14 +144,35 @@ def lines(report: Report) -> Iterator[str]:
     runs = [("ISA", "nt_guard", "threads", "kernel paths", "SHA-256", "in any batch")]
     for run in report["runs"]:
         batch = "same" if run["same_in_any_batch"] else "DIFFERS"
-        runs.append((run["isa"], run["nt_guard"], run["threads"], " ".join(run["kernel_paths"]), run["sha256"][:16], batch))
+        runs.append(
+            (
+                run["isa"],
+                run["nt_guard"],
+                run["threads"],
+                " ".join(run["kernel_paths"]),
+                run["sha256"][:16],
+                batch,
+            )
+        )
     yield from table(runs)
     yield ""
     layers = [("layer", "NMSE against float64", "routing mismatches", "near ties", "")]
     for layer in report["layers"]:
         verdict = "ok" if layer["passed"] else "FAILED"
-        layers.append((layer["index"], figure(layer["nmse"], ".2e"), layer["routing_mismatches"], layer["near_ties"], verdict))
+        layers.append(
+            (
+                layer["index"],
+                figure(layer["nmse"], ".2e"),
+                layer["routing_mismatches"],
+                layer["near_ties"],
+                verdict,
+            )
+        )
     yield from table(layers)
     yield ""
-    yield f"SHA-256: {report['sha256']}" if report["identical"] else "The outputs differ between runs."
+    yield (
+        f"SHA-256: {report['sha256']}"
+        if report["identical"]
+        else "The outputs differ between runs."
+    )
     yield "Passed." if report["passed"] else "FAILED."

@@ -71,7 +71,9 @@ class _Cursor:
         return start
 
     def numbers(self, layout: str) -> tuple[Any, ...]:
-        return struct.unpack_from("<" + layout, self.data, self.advance(struct.calcsize("<" + layout)))
+        return struct.unpack_from(
+            "<" + layout, self.data, self.advance(struct.calcsize("<" + layout))
+        )
 
     def count(self, code: str, limit: int, what: str) -> int:
         return self.within(self.numbers(code)[0], limit, what)
@@ -87,7 +89,9 @@ class _Cursor:
             if not keep:
                 self.advance(size)
                 return []
-            self.kept_bytes = self.within(self.kept_bytes + size, MAX_KEPT_BYTES, "the metadata size")
+            self.kept_bytes = self.within(
+                self.kept_bytes + size, MAX_KEPT_BYTES, "the metadata size"
+            )
             return list(self.numbers(f"{count}{_SCALAR_CODES[kind]}"))
         if kind == _STRING and not keep:
             self.advance(skip_strings(self.data, self.offset, count) - self.offset)
@@ -108,7 +112,9 @@ class _Cursor:
 
     def array(self, keep: bool, depth: int) -> list[Any]:
         (kind,) = self.numbers("I")
-        return self.values(kind, self.count("Q", MAX_ARRAY_LENGTH, "an array's length"), keep, depth)
+        return self.values(
+            kind, self.count("Q", MAX_ARRAY_LENGTH, "an array's length"), keep, depth
+        )
 
     def metadata(self, count: int) -> dict[str, Any]:
         found = {}
@@ -175,7 +181,9 @@ def read_header(path: Path) -> Header:
         raise cursor.damaged(f"general.alignment is {alignment!r}")
     for tensor in tensors:
         if tensor.start % alignment:
-            raise cursor.damaged(f"{tensor.name} is not at a multiple of the alignment, {alignment}")
+            raise cursor.damaged(
+                f"{tensor.name} is not at a multiple of the alignment, {alignment}"
+            )
     base = cursor.offset + -cursor.offset % alignment
     tensors = [tensor._replace(start=base + tensor.start) for tensor in tensors]
     return Header(path, data, metadata, tensors, alignment)

@@ -40,7 +40,9 @@ def _only_model_in(folder: Path) -> Path:
         }
         if len(models) > 1:
             names = ", ".join(str(path.relative_to(folder)) for path in models)
-            raise ModelError(folder, f"the folder holds several models: {names}", "Name one of them")
+            raise ModelError(
+                folder, f"the folder holds several models: {names}", "Name one of them"
+            )
         if models:
             return models.popitem()[1]
     raise ModelError(folder, "the folder holds no GGUF file", "Check the path")
@@ -54,7 +56,9 @@ def open_shards(location: str | os.PathLike[str]) -> Shards:
     given = read_header(path)
     count = given.metadata.get("split.count", 0)
     if type(count) is not int or count > MAX_SHARDS:
-        raise ModelError(path, f"split.count is {count!r}; the limit is {MAX_SHARDS}", _SAME_DOWNLOAD)
+        raise ModelError(
+            path, f"split.count is {count!r}; the limit is {MAX_SHARDS}", _SAME_DOWNLOAD
+        )
     if count <= 1:
         return Shards([given], [])
 

@@ -44,7 +44,14 @@ MODEL_TYPES = {
 _BLOCK = re.compile(
     r"(?:model\.|language_model\.)*layers\.(\d+)\.(?:mlp\.|block_sparse_moe\.|feed_forward\.|(?=shared_mlp))(.*)"
 )
-_PARTS = {"gate_proj": "gate", "up_proj": "up", "down_proj": "down", "w1": "gate", "w3": "up", "w2": "down"}
+_PARTS = {
+    "gate_proj": "gate",
+    "up_proj": "up",
+    "down_proj": "down",
+    "w1": "gate",
+    "w3": "up",
+    "w2": "down",
+}
 _ONE_EXPERT = re.compile(rf"experts\.(\d+)\.({'|'.join(_PARTS)})\.weight")
 # "gate_up" stands for a tensor that is split in two.
 _NAMES = {
@@ -91,7 +98,10 @@ class Checkpoint:
             try:
                 with safetensors.safe_open(path, "pt") as file:
                     for key in file.keys():  # noqa: SIM118 (not a dict)
-                        self._files[key], self._shapes[key] = path, tuple(file.get_slice(key).get_shape())
+                        self._files[key], self._shapes[key] = (
+                            path,
+                            tuple(file.get_slice(key).get_shape()),
+                        )
             except safetensors.SafetensorError as error:
                 raise ModelError(path, f"it cannot be read: {error}", "Download it again") from None
 
@@ -104,8 +114,11 @@ class Checkpoint:
             wanted = ["model*.safetensors", "model.safetensors.index.json"]
             folder = Path(huggingface_hub.snapshot_download(self.name, allow_patterns=wanted))
         index = folder / "model.safetensors.index.json"
-        if index.exists():
-            return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+        if index.exists() and not (folder / "model.safetensors").exists():
+            return [
+                folder / name
+                for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            ]
         return [folder / "model.safetensors"]
 
     def metadata(self, weights: dict[str, Weight]) -> dict[str, Any]:
@@ -113,9 +126,12 @@ class Checkpoint:
         config, row = self.config, ARCHITECTURES[self.architecture]
         count, hidden, width = next(w.shape for name, w in weights.items() if "down_exps.w" in name)
         if _setting(config, "hidden_act", default="silu") not in ("silu", "swish"):
-            raise self._error(f"{self.architecture} files cannot have the activation {config.hidden_act}")
+            raise self._error(
+                f"{self.architecture} files cannot have the activation {config.hidden_act}"
+            )
         if row.activation == "swiglu_oai" and (
-            _setting(config, "swiglu_alpha", default=1.702), _setting(config, "swiglu_limit", default=7)
+            _setting(config, "swiglu_alpha", default=1.702),
+            _setting(config, "swiglu_limit", default=7),
         ) != (1.702, 7):
             raise self._error("gpt-oss files cannot have another swiglu_alpha or swiglu_limit")
         normalize = bool(_setting(config, "norm_topk_prob", default=row.normalize))
@@ -134,10 +150,15 @@ class Checkpoint:
             keys["expert_weights_norm"] = normalize
             keys["expert_weights_scale"] = scale
             keys["expert_shared_count"] = _setting(config, "n_shared_experts", default=0)
-        if _setting(config, "n_group", default=1) > 1 and not (is_v2 and config.topk_method == "greedy"):
+        if _setting(config, "n_group", default=1) > 1 and not (
+            is_v2 and config.topk_method == "greedy"
+        ):
             if is_v2:
                 raise self._error("a GGUF cannot rank expert groups by their best expert alone")
-            keys["expert_group_count"], keys["expert_group_used_count"] = config.n_group, config.topk_group
+            keys["expert_group_count"], keys["expert_group_used_count"] = (
+                config.n_group,
+                config.topk_group,
+            )
         metadata = {f"{self.architecture}.{key}": value for key, value in keys.items()}
         if "normalize" not in row.reads and normalize != row.normalize:
             metadata["moe_cpu.expert_weights_norm"] = normalize
@@ -164,7 +185,9 @@ class Checkpoint:
     def _block_weights(self, keys: dict[str, str]) -> Iterator[tuple[str, Weight]]:
         separate: dict[str, dict[int, str]] = defaultdict(dict)
         for name, key in keys.items():
-            matches = (m.expand(new) for old, new in _NAMES.items() if (m := re.fullmatch(old, name)))
+            matches = (
+                m.expand(new) for old, new in _NAMES.items() if (m := re.fullmatch(old, name))
+            )
             if match := _ONE_EXPERT.fullmatch(name):
                 separate[_PARTS[match[2]]][int(match[1])] = key
             elif renamed := next(matches, None):
@@ -173,9 +196,18 @@ class Checkpoint:
                 raise self._error(f"the part that {key} plays is not implemented")
         for part, by_expert in separate.items():
             if sorted(by_expert) != list(range(len(by_expert))):
-                raise ModelError(self.name, f"some experts beside {by_expert.popitem()[1]} are missing", "Download it again")
-            parts: list[Callable[[], Floats]] = [partial(self._read, key) for _, key in sorted(by_expert.items())]
-            yield f"ffn_{part}_exps.weight", Weight((len(parts), *self._shapes[by_expert[0]]), parts)
+                raise ModelError(
+                    self.name,
+                    f"some experts beside {by_expert.popitem()[1]} are missing",
+                    "Download it again",
+                )
+            parts: list[Callable[[], Floats]] = [
+                partial(self._read, key) for _, key in sorted(by_expert.items())
+            ]
+            yield (
+                f"ffn_{part}_exps.weight",
+                Weight((len(parts), *self._shapes[by_expert[0]]), parts),
+            )
 
     def _converted(self, name: str, key: str) -> Iterator[tuple[str, Weight]]:
         """Rows are outputs, and gate and up come apart."""
@@ -190,8 +222,12 @@ class Checkpoint:
         if "gate_up" in name:
             interleaved = self.model_type == "gpt_oss"
             halves = {
-                name.replace("gate_up", "gate"): slice(0, None, 2) if interleaved else slice(rows // 2),
-                name.replace("gate_up", "up"): slice(1, None, 2) if interleaved else slice(rows // 2, None),
+                name.replace("gate_up", "gate"): slice(0, None, 2)
+                if interleaved
+                else slice(rows // 2),
+                name.replace("gate_up", "up"): slice(1, None, 2)
+                if interleaved
+                else slice(rows // 2, None),
             }
 
         def read(expert: int | None, chosen: slice) -> Floats:
@@ -209,7 +245,9 @@ class Checkpoint:
             stored = file.get_tensor(key) if expert is None else file.get_slice(key)[expert]
         if not key.endswith("_blocks"):
             return np.asarray(stored.float().numpy())
-        nibbles = np.stack([stored.numpy() & 15, stored.numpy() >> 4], axis=-1).reshape(len(stored), -1, 32)
+        nibbles = np.stack([stored.numpy() & 15, stored.numpy() >> 4], axis=-1).reshape(
+            len(stored), -1, 32
+        )
         exponents = self._read(key.replace("_blocks", "_scales"), expert).astype(np.int32)
         values = np.array(codebooks.values("MXFP4"), np.float32)[nibbles]
         return np.asarray(np.ldexp(values, exponents[..., None] - 128).reshape(len(stored), -1))

@@ -24,7 +24,10 @@ class ExpertParallel:
     """
 
     def __init__(
-        self, layer: MoeLayer | Experts, group: dist.ProcessGroup | None = None, timeout: float = 300
+        self,
+        layer: MoeLayer | Experts,
+        group: dist.ProcessGroup | None = None,
+        timeout: float = 300,
     ) -> None:
         if not dist.is_initialized():
             raise RuntimeError('call torch.distributed.init_process_group("gloo") first')
@@ -81,5 +84,7 @@ def _add_shared_expert(layer: MoeLayer, x: Floats, y: Floats) -> None:
         return
     gate = np.ones((len(x), 1), np.float32)
     if layer.shared_gate:
-        gate = torch.from_numpy(matmul(layer.shared_gate, x, pool=layer.shared.pool)).sigmoid().numpy()
+        gate = (
+            torch.from_numpy(matmul(layer.shared_gate, x, pool=layer.shared.pool)).sigmoid().numpy()
+        )
     y += layer.shared(x, np.zeros(gate.shape, int), gate)

@@ -44,7 +44,9 @@ def pack(
     metadata = source.metadata(weights)
     report = PackReport(source.architecture)
     types = {
-        name: type if name.endswith("exps.weight") or (name.endswith("shexp.weight") and "_inp" not in name) else "F32"
+        name: type
+        if name.endswith("exps.weight") or (name.endswith("shexp.weight") and "_inp" not in name)
+        else "F32"
         for name in weights
     }
     for name, weight in weights.items():
@@ -68,6 +70,8 @@ def pack(
                 bar.update(values.size)
                 yield tensor
 
-        streams = {n: TensorStream(types[n], w.shape, parts(w, types[n])) for n, w in weights.items()}
+        streams = {
+            n: TensorStream(types[n], w.shape, parts(w, types[n])) for n, w in weights.items()
+        }
         write_gguf(output, source.architecture, metadata, streams, overwrite=overwrite)
     return report

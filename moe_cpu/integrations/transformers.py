@@ -33,7 +33,9 @@ def _not_implemented(file: Model, module: torch.nn.Module, cause: str) -> ModelE
 
 def _same_activation(module: Any, experts: Experts) -> bool:
     """By trying it, as a class may override its activation in any way."""
-    gate, up = np.random.default_rng(0).standard_normal((2, 256, 1)) * np.geomspace(0.1, 300, 256)[:, None]
+    gate, up = (
+        np.random.default_rng(0).standard_normal((2, 256, 1)) * np.geomspace(0.1, 300, 256)[:, None]
+    )
     gate, up = (np.repeat(values, experts.width, axis=1) for values in (gate, up))
     with torch.device("cpu"):
         if module.has_gate:
@@ -62,12 +64,16 @@ def _check_fit(file: Model, name: str, module: Any, experts: Experts) -> None:
     if module.has_bias != any(projection.bias is not None for projection in experts.projections):
         raise _misfit(file, f"only one of {name} and the file has biases")
     if not _same_activation(module, experts):
-        cause = f"{name} ({type(module).__name__}) does not have the activation {experts.activation}"
+        cause = (
+            f"{name} ({type(module).__name__}) does not have the activation {experts.activation}"
+        )
         raise _misfit(file, cause)
 
 
 def _replace_experts(model: torch.nn.Module, file: Model) -> None:
-    found = [(m, module) for n, module in model.named_modules() if (m := _EXPERTS_MODULE.fullmatch(n))]
+    found = [
+        (m, module) for n, module in model.named_modules() if (m := _EXPERTS_MODULE.fullmatch(n))
+    ]
     if not found:
         raise _not_implemented(file, model, "no layer of it has a module named experts")
     blocks = [int(match[1]) for match, _ in found]
@@ -92,10 +98,14 @@ def _check_routers(model: torch.nn.Module, file: Model) -> None:
         differences = [
             reference.relative_error(ours, weight.float().numpy(force=True))
             for key, weight in model.get_submodule(name.rpartition(".")[0]).named_parameters()
-            if re.fullmatch(r"(gate|router)\.weight", key) and weight.shape == ours.shape and not weight.is_meta
+            if re.fullmatch(r"(gate|router)\.weight", key)
+            and weight.shape == ours.shape
+            and not weight.is_meta
         ]
         if min(differences, default=0) > _MOST_ROUTER_DIFFERENCE:
-            raise _misfit(file, f"the router beside {name} has other weights, so it is another model")
+            raise _misfit(
+                file, f"the router beside {name} has other weights, so it is another model"
+            )
 
 
 def from_pretrained(

@@ -50,4 +50,6 @@ def load_kernels(isa: str) -> object:
 @functools.cache
 def supported_types() -> tuple[str, ...]:
     """The ggml types that have a decoder."""
-    return tuple(sorted(importlib.import_module(f"moe_cpu.kernels.isa.{_AVAILABLE[0]}").__pyx_capi__))
+    return tuple(
+        sorted(importlib.import_module(f"moe_cpu.kernels.isa.{_AVAILABLE[0]}").__pyx_capi__)
+    )

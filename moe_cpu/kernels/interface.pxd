@@ -65,6 +65,7 @@ cdef enum Scoring:
     SQRT_SOFTPLUS
 
 ctypedef struct Kernels:
+    int lanes  # rows that a kernel takes at once
     bint (*find_format)(str name, Format* found) except -1
     void (*prepare)(
         const Format*, const float* values, int rows, int width, uint32_t* out, size_t out_stride

@@ -32,6 +32,6 @@ cdef bint find_format(str name, Format* found) except -1:
 
 
 cdef Kernels table = Kernels(
-    find_format, prepare, multiply, dequantize, scale_and_shift, activate, accumulate, score
+    LANES, find_format, prepare, multiply, dequantize, scale_and_shift, activate, accumulate, score
 )
 kernels = PyCapsule_New(&table, NULL, NULL)

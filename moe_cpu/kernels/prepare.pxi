@@ -87,5 +87,6 @@ cdef void prepare(
     for row in range(rows):
         for column from 0 <= column < width by LANES:
             v = load_floats(values + <size_t>row * width + column, width - column)
-            store_floats(out + row * out_stride + column, v + (v - v), LANES)  # infinity to NaN
+            v += v - v  # infinity becomes NaN
+            store_floats(out + row * out_stride + column, v, width - column)
         memset(out + row * out_stride + width, 0, 4 * padding)

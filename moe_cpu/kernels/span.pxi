@@ -203,6 +203,16 @@ ctypedef struct Call:
 ctypedef void (*Kernel)(const Call*) noexcept nogil
 
 
+cdef inline void prefetch_lanes(Rows rows, int lines) noexcept nogil:
+    cdef const uint8_t* pair = rows.start
+    cdef int line
+    for _ in range(LANES // 2):
+        for line in range(lines):
+            prefetch(pair + AHEAD + 64 * line)
+            prefetch(pair + rows.stride + AHEAD + 64 * line)
+        pair = opaque(pair + 2 * rows.stride)
+
+
 cdef inline void decode_blocks(
     const Call* call, Decoder decode, Coding coding, int tokens
 ) noexcept nogil:
@@ -210,7 +220,7 @@ cdef inline void decode_blocks(
     cdef Progress state
     cdef Sink sink = Sink(arithmetic_of(coding), tokens, &x[0], <words*>call.out, &state)
     cdef Rows rows = call.rows
-    cdef int row, t, line, lane
+    cdef int row, t
     for t in range(tokens):
         x[t] = call.x[t]
     for row in range(call.run):
@@ -220,9 +230,7 @@ cdef inline void decode_blocks(
             state.totals[t], state.sums[t], state.fields[t] = splat(0), splat_word(0), &NO_FIELDS[0]
         for _ in range(call.blocks):
             if tokens and (<size_t>rows.start & 63) < <size_t>coding.block_bytes:
-                for line in range((coding.block_bytes + 63) // 64):
-                    for lane in range(LANES):
-                        prefetch(rows.start + AHEAD + 64 * line + lane * rows.stride)
+                prefetch_lanes(rows, (coding.block_bytes + 63) // 64)
             decode(rows, sink)
             rows.start = opaque(rows.start + coding.block_bytes)
         add_waiting_span(sink)

@@ -36,7 +36,9 @@ class ExpertPool:
         nt_guard: int | None = None,
         spin_us: int | None = None,
     ) -> None:
-        self._size = settings.integer("threads", threads, default_threads(), 1, settings.MAX_THREADS)
+        self._size = settings.integer(
+            "threads", threads, default_threads(), 1, settings.MAX_THREADS
+        )
         self._isa = settings.isa(isa)
         self._nt_guard = settings.integer("nt_guard", nt_guard, 2, 0, settings.MAX_NT_GUARD)
         self._spin_us = settings.integer("spin_us", spin_us, 500, 0, settings.MAX_SPIN_US)

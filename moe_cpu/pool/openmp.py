@@ -19,7 +19,9 @@ def _entry_points(library: str) -> tuple[int, Callable[[], int]]:
     runtime = ctypes.PyDLL(library)
     if not hasattr(runtime, "GOMP_parallel"):
         return 0, lambda: 0
-    return ctypes.cast(runtime.GOMP_parallel, ctypes.c_void_p).value or 0, runtime.omp_get_max_threads
+    return ctypes.cast(
+        runtime.GOMP_parallel, ctypes.c_void_p
+    ).value or 0, runtime.omp_get_max_threads
 
 
 def parallel_entry(threads: int) -> int:

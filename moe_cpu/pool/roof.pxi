@@ -14,7 +14,7 @@ ctypedef struct Reading:
 
 
 cdef int64_t touch_lines(const uint8_t* start, size_t size) noexcept nogil:
-    cdef size_t line, stream, lines = size // 64 // STREAMS
+    cdef int64_t line, stream, lines = size // 64 // STREAMS
     cdef int64_t total = 0
     for line in range(lines):
         for stream in range(STREAMS):

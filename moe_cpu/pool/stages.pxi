@@ -98,7 +98,7 @@ cdef void run_dense(Leader* leader, Work* work) noexcept nogil:
             count_rows(leader, work, &work.operands.shared_gate, tokens)
     run(
         leader, work, PROJECT, project_tokens, <int64_t>batches * dense_units(work),
-        pieces(LEAST_CLAIM_UNITS, <int64_t>PIECE * matrix.width * (tokens + UNPACK_COST)),
+        pieces(LEAST_CLAIM_UNITS, <int64_t>dense_piece(work) * matrix.width * (tokens + UNPACK_COST)),
     )
     if work.operands.selection.top_k:
         run(leader, work, ROUTE, route_tokens, work.tokens, pieces(LEAST_CLAIM_VALUES // 4, matrix.rows))

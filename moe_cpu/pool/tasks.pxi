@@ -1,5 +1,4 @@
 # What threads do in each stage of a window. Every output value has one owner.
-ctypedef void (*BatchTask)(const Work*, const Batch*, int row, int count, float* seat) noexcept nogil
 
 
 cdef inline bint is_tiled(const Work* work, const Matrix* matrix, int tokens) noexcept nogil:
@@ -59,9 +58,14 @@ cdef inline bint gates_shared_expert(const Work* work) noexcept nogil:
     return work.out != NULL and work.operands.shared_gate.data != NULL
 
 
+cdef inline int dense_piece(const Work* work) noexcept nogil:
+    """As few rows as fill a kernel, since a router has few rows to share out."""
+    return PIECE if work.tokens > work.guard else work.kernels.lanes
+
+
 cdef inline int dense_units(const Work* work) noexcept nogil:
     """Per batch: the pieces of the projection, then the shared expert's gate."""
-    return pieces(work.operands.projection.rows, PIECE) + gates_shared_expert(work)
+    return pieces(work.operands.projection.rows, dense_piece(work)) + gates_shared_expert(work)
 
 
 cdef void project_dense(
@@ -81,8 +85,8 @@ cdef void project_tokens(void* context, int64_t begin, int64_t end, int seat) no
     cdef const Matrix* matrix = &work.operands.projection
     cdef int64_t batch, row, end_row, units = dense_units(work)
     for batch in range(begin // units, pieces(end, units)):
-        row = max(0, begin - batch * units) * PIECE
-        end_row = min((end - batch * units) * PIECE, matrix.rows)
+        row = max(0, begin - batch * units) * dense_piece(work)
+        end_row = min((end - batch * units) * dense_piece(work), matrix.rows)
         if row < end_row:
             project_dense(work, matrix, batch, row, end_row, work.projected)
         if gates_shared_expert(work) and end >= (batch + 1) * units:
@@ -160,7 +164,7 @@ cdef inline float* partials_of(const Work* work, const Batch* batch) noexcept no
     return work.partials + <size_t>batch.first_slot * work.width
 
 
-cdef void down_rows(const Work* work, const Batch* batch, int row, int count, float* seat) noexcept nogil:
+cdef void down_rows(const Work* work, const Batch* batch, int row, int count) noexcept nogil:
     project_hidden(
         work, batch, row, count, partials_of(work, batch) + row, work.width,
         0 if row + count == work.width else -1,
@@ -191,7 +195,7 @@ cdef inline void for_claimed_rows(
         while row < end_row:
             count = min(end_row - row, rows_per_pass(batch.tokens))
             if is_down:
-                down_rows(work, batch, row, count, seat_scratch(work, seat))
+                down_rows(work, batch, row, count)
             else:
                 gate_up_rows(work, batch, row, count, seat_scratch(work, seat))
             row += count

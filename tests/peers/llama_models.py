@@ -78,20 +78,32 @@ HYPER_CONNECTIONS = {
     "attention.compress_ratios": [4] * LAYERS,
     "attention.indexer.kpool": 4,
 }
-LINEAR_ATTENTION = LATENT_ATTENTION | {"attention.head_count_kv": [1, 0, 1, 0], "kda.gate_lower_bound": -5.0}
+LINEAR_ATTENTION = LATENT_ATTENTION | {
+    "attention.head_count_kv": [1, 0, 1, 0],
+    "kda.gate_lower_bound": -5.0,
+}
 _PLAIN = """afmoe bailingmoe bailingmoe2 clover_moe dbrx deepseek deepseek2-ocr dots1 ernie4_5-moe exaone-moe glm4moe gpt-oss
 granite granitemoe hunyuan-moe hy_v3 k2-horizon laguna llada-moe llama llama-embed llama4 mellum minicpm minimax-01 minimax-m2 minimax-m3 mistral3
 olmoe phimoe qwen2moe qwen35moe qwen3moe qwen3next qwen3vlmoe rnd1"""
 # What each architecture needs beyond KEYS.
 VERIFIED = {
     **{name: {} for name in _PLAIN.split()},
-    **dict.fromkeys(("beam", "flint", "granite_swa", "kolibri1", "maple", "mimo2", "step35"), WINDOWED_LAYERS),
-    **dict.fromkeys(("deepseek2", "deepseek32", "glm-dsa", "mistral4", "mistral-large4"), LATENT_ATTENTION),
+    **dict.fromkeys(
+        ("beam", "flint", "granite_swa", "kolibri1", "maple", "mimo2", "step35"), WINDOWED_LAYERS
+    ),
+    **dict.fromkeys(
+        ("deepseek2", "deepseek32", "glm-dsa", "mistral4", "mistral-large4"), LATENT_ATTENTION
+    ),
     **dict.fromkeys(("granitehybrid", "jamba", "lfm2moe"), RECURRENT_LAYERS),
-    "nemotron_h_moe": {"attention.head_count_kv": [2, 0, 0, 0], "feed_forward_length": [0, 96, 0, 96]},
+    "nemotron_h_moe": {
+        "attention.head_count_kv": [2, 0, 0, 0],
+        "feed_forward_length": [0, 96, 0, 96],
+    },
     "kimi-linear": LINEAR_ATTENTION,
     "bailingmoe3": LINEAR_ATTENTION,
-    "glm5-next": LINEAR_ATTENTION | HYPER_CONNECTIONS | {"rope.dimension_count": 0, "attention.key_length": 32},
+    "glm5-next": LINEAR_ATTENTION
+    | HYPER_CONNECTIONS
+    | {"rope.dimension_count": 0, "attention.key_length": 32},
     "qwen4exp": HYPER_CONNECTIONS,
     "hy_v4": LATENT_ATTENTION | HYPER_CONNECTIONS | {"attention.indexer.top_k": 0},
     "xing4_0": LATENT_ATTENTION | HYPER_CONNECTIONS,
@@ -146,7 +158,10 @@ def _stored_tensors(shapes, fused):
     for name, shape in shapes.items():
         stem = name.rpartition(".")[0]
         block = re.match(r"(blk\.\d+\.)?", name)[0]
-        is_dense_spare = re.search(r"\.ffn_(gate|up|down|latent_up|latent_down)\.", name) and f"{block}ffn_down_exps.weight" in shapes
+        is_dense_spare = (
+            re.search(r"\.ffn_(gate|up|down|latent_up|latent_down)\.", name)
+            and f"{block}ffn_down_exps.weight" in shapes
+        )
         is_qkv_spare = "attn_qkv" in name and f"{block}attn_q.weight" in shapes
         is_scale_spare = name.endswith("scale") and not (
             name.endswith(("exps.scale", "shexp.scale")) and f"{stem}.weight" in shapes
@@ -161,7 +176,11 @@ def _stored_tensors(shapes, fused):
 
 
 def write_model(path, architecture, changes=(), fused=False):
-    keys = {f"{architecture}.{k}": v for k, v in (KEYS | VERIFIED[architecture] | dict(changes)).items() if v is not None}
+    keys = {
+        f"{architecture}.{k}": v
+        for k, v in (KEYS | VERIFIED[architecture] | dict(changes)).items()
+        if v is not None
+    }
     keys["tokenizer.ggml.model"] = "no_vocab"
     moe_cpu.write_gguf(path, architecture, keys, {})
     rng, tensors = np.random.default_rng(0), {}
@@ -182,24 +201,40 @@ def moe_inputs_and_outputs(path, has_shared_expert):
         node = Node.from_address(address)
         if asking:
             return True
-        sources = {source: Node.from_address(source).name.decode() for source in node.sources if source}
+        sources = {
+            source: Node.from_address(source).name.decode() for source in node.sources if source
+        }
         reads[address] = set(sources.values()).union(*(reads.get(source, ()) for source in sources))
-        if node.type == 0 and node.ne[0] == HIDDEN and ggml.call("is_contiguous", ggml.Pointer(address), returns=ctypes.c_bool):
+        if (
+            node.type == 0
+            and node.ne[0] == HIDDEN
+            and ggml.call("is_contiguous", ggml.Pointer(address), returns=ctypes.c_bool)
+        ):
             floats = ctypes.cast(node.data, ctypes.POINTER(ctypes.c_float))
             values[address] = np.ctypeslib.as_array(floats, node.shape()).reshape(-1, HIDDEN).copy()
         is_sum = ggml.call("op_desc", ggml.Pointer(address), returns=ctypes.c_char_p) == b"ADD"
         for block in range(LAYERS):
-            parts = {f"blk.{block}.ffn_down_{kind}.weight" for kind in ("exps", "shexp")[: 1 + has_shared_expert]}
+            parts = {
+                f"blk.{block}.ffn_down_{kind}.weight"
+                for kind in ("exps", "shexp")[: 1 + has_shared_expert]
+            }
             if f"blk.{block}.ffn_gate_inp.weight" in sources.values():
                 found[block] = [values[node.sources[1]]]
             elif is_sum and parts <= reads[address] and len(found[block]) == 1:
                 found[block].append(values[address])
         return True
 
-    model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+    model = llama_cpp.llama_model_load_from_file(
+        bytes(path), llama_cpp.llama_model_default_params()
+    )
     assert model
     settings = llama_cpp.llama_context_default_params()
-    settings.cb_eval, settings.n_ctx, settings.n_threads, settings.n_threads_batch = watch, 256, 1, 1
+    settings.cb_eval, settings.n_ctx, settings.n_threads, settings.n_threads_batch = (
+        watch,
+        256,
+        1,
+        1,
+    )
     context = llama_cpp.llama_init_from_model(model, settings)
     assert context
     batch = llama_cpp.llama_batch_init(TOKENS, 0, 1)

@@ -40,7 +40,9 @@ def test_the_result_is_on_the_inputs_device(layer):
 def test_contiguous_float32_is_not_copied(layer, monkeypatch):
     x, seen = torch.ones(4000, 128), []
     call = type(layer).__call__
-    monkeypatch.setattr(type(layer), "__call__", lambda *a: seen.extend([a[1], call(*a)]) or seen[1])
+    monkeypatch.setattr(
+        type(layer), "__call__", lambda *a: seen.extend([a[1], call(*a)]) or seen[1]
+    )
     tracemalloc.start()
     y = MoeModule(layer)(x)
     peak = tracemalloc.get_traced_memory()[1]

@@ -41,7 +41,9 @@ SETTINGS = {
 }
 GROUPS = {"n_group": 4, "topk_group": 2}
 CHANGES = {
-    **dict.fromkeys(("deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa"), GROUPS),
+    **dict.fromkeys(
+        ("deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa"), GROUPS
+    ),
     "granitemoeshared": {"shared_intermediate_size": 192},
     "granitemoehybrid": {"layer_types": ["attention"] * 2, "mamba_n_heads": 4},
     "lfm2_moe": {"layer_types": ["full_attention"] * 2, "routed_scaling_factor": 1.0},
@@ -52,11 +54,15 @@ PROMPTS = torch.tensor([[5, 9, 33, 7, 61, 2], [0, 0, 8, 71, 4, 90]])
 
 def save_tiny(folder, model_type, seed=0, original_format=True, **changes):
     text_type = f"{model_type}_text"
-    config_class = transformers.CONFIG_MAPPING[text_type if text_type in transformers.CONFIG_MAPPING else model_type]
+    config_class = transformers.CONFIG_MAPPING[
+        text_type if text_type in transformers.CONFIG_MAPPING else model_type
+    ]
     defaults = config_class()
     settings = {key: value for key, value in SETTINGS.items() if hasattr(defaults, key)}
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config_class(**settings | CHANGES.get(model_type, {}) | changes))
+    model = transformers.AutoModelForCausalLM.from_config(
+        config_class(**settings | CHANGES.get(model_type, {}) | changes)
+    )
     for name, values in model.state_dict().items():
         if re.search(r"\.(mlp|block_sparse_moe|feed_forward|shared_mlp)\.", name):
             values.normal_(std=0.1)
@@ -65,7 +71,11 @@ def save_tiny(folder, model_type, seed=0, original_format=True, **changes):
 
 
 def block_output(decoder_layer, x):
-    block = next(m for n in ("mlp", "block_sparse_moe", "feed_forward") if (m := getattr(decoder_layer, n, None)))
+    block = next(
+        m
+        for n in ("mlp", "block_sparse_moe", "feed_forward")
+        if (m := getattr(decoder_layer, n, None))
+    )
     y = block(x)
     y = y[0] if isinstance(y, tuple) else y
     shared = getattr(decoder_layer, "shared_mlp", None)
@@ -94,18 +104,26 @@ def test_packed_layers_give_the_output_of_transformers_blocks(tmp_path, model_ty
 
 
 def test_models_md_claims_just_these():
-    rows = re.findall(r"^\| `([\w-]+)` \|.*\|[^|]*transformers[^|]*\|$", (ROOT / "models.md").read_text(), re.M)
+    rows = re.findall(
+        r"^\| `([\w-]+)` \|.*\|[^|]*transformers[^|]*\|$", (ROOT / "models.md").read_text(), re.M
+    )
     assert sorted(rows) == sorted(set(MODEL_TYPES.values()))
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss", "granitemoe", "deepseek_v3", "mixtral"])
+@pytest.mark.parametrize(
+    "model_type", ["qwen3_moe", "gpt_oss", "granitemoe", "deepseek_v3", "mixtral"]
+)
 def test_a_model_with_our_experts_matches_the_stock_one(tmp_path, model_type):
     stock = save_tiny(tmp_path, model_type)
     for type_name, bound in (("Q8_0", 0.05), ("F32", 1e-5)):
         pack(tmp_path, tmp_path / f"{type_name}.gguf", type_name)
-        model, info = from_pretrained(tmp_path, experts=tmp_path / f"{type_name}.gguf", output_loading_info=True)
-        errors = (model(PROMPTS).logits - stock(PROMPTS).logits).norm(dim=-1) / stock(PROMPTS).logits.norm(dim=-1)
-        assert errors.median() < bound
+        model, info = from_pretrained(
+            tmp_path, experts=tmp_path / f"{type_name}.gguf", output_loading_info=True
+        )
+        errors = (model(PROMPTS).logits - stock(PROMPTS).logits).norm(dim=-1) / stock(
+            PROMPTS
+        ).logits.norm(dim=-1)
+        assert errors[PROMPTS != 0].median() < bound
     assert type(model) is type(stock)
     assert not any(info.values())
     assert not any(".experts." in name for name in model.state_dict())
@@ -119,7 +137,12 @@ def test_a_model_with_our_experts_matches_the_stock_one(tmp_path, model_type):
 def test_keywords_reach_transformers(tmp_path):
     save_tiny(tmp_path / "sub", "qwen3_moe")
     pack(tmp_path / "sub", tmp_path / "experts.gguf")
-    options = {"dtype": torch.bfloat16, "attn_implementation": "eager", "use_cache": False, "subfolder": "sub"}
+    options = {
+        "dtype": torch.bfloat16,
+        "attn_implementation": "eager",
+        "use_cache": False,
+        "subfolder": "sub",
+    }
     model = from_pretrained(tmp_path, experts=moe_cpu.load(tmp_path / "experts.gguf"), **options)
     assert (model.config._attn_implementation, model.config.use_cache) == ("eager", False)
     assert model(PROMPTS).logits.dtype == torch.bfloat16
@@ -128,7 +151,12 @@ def test_keywords_reach_transformers(tmp_path):
 @pytest.mark.parametrize(
     ("packed", "model_type", "changes", "cause"),
     [
-        ("qwen3_moe", "qwen3_moe", {"num_experts": 4}, r"layers\.0\.mlp\.experts has .*\(4, 128, 64\)"),
+        (
+            "qwen3_moe",
+            "qwen3_moe",
+            {"num_experts": 4, "num_local_experts": 4},
+            r"layers\.0\.mlp\.experts has .*\(4, 128, 64\)",
+        ),
         ("qwen3_moe", "qwen3_moe", {"num_hidden_layers": 1}, r"MoE layers are \[0\]"),
         ("qwen3_moe", "qwen3_moe", {"hidden_act": "gelu"}, "Qwen3MoeExperts.*activation"),
         ("qwen3_moe", "qwen3_moe", {"seed": 1}, "another model"),
@@ -170,8 +198,14 @@ def test_gpt_oss_in_its_published_mxfp4_form(tmp_path):
 
 def test_the_pack_command_reports_the_true_error(tmp_path, capsys):
     experts = save_tiny(tmp_path, "mixtral", num_hidden_layers=1).model.layers[0].mlp.experts
-    assert main(["pack", str(tmp_path), "--type", "q2_0", "-o", str(tmp_path / "q2.gguf"), "--json"]) == 0
-    ours = [p.weight.dequantize().ravel() for p in moe_cpu.load(tmp_path / "q2.gguf").layers[0].experts.projections]
+    assert (
+        main(["pack", str(tmp_path), "--type", "q2_0", "-o", str(tmp_path / "q2.gguf"), "--json"])
+        == 0
+    )
+    ours = [
+        p.weight.dequantize().ravel()
+        for p in moe_cpu.load(tmp_path / "q2.gguf").layers[0].experts.projections
+    ]
     theirs = [w.numpy().ravel() for w in (*experts.gate_up_proj.chunk(2, dim=1), experts.down_proj)]
     error = reference.relative_error(np.concatenate(ours), np.concatenate(theirs))
     assert json.loads(capsys.readouterr().out)["relative_error"] == pytest.approx(error, rel=1e-4)

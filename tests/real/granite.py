@@ -53,7 +53,9 @@ def gguf_path(type_name):
         settings = llama_cpp.llama_model_quantize_default_params()
         settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{type_name}")
         source = bytes(gguf_path("BF16"))
-        assert llama_cpp.llama_model_quantize(source, bytes(unfinished), ctypes.byref(settings)) == 0
+        assert (
+            llama_cpp.llama_model_quantize(source, bytes(unfinished), ctypes.byref(settings)) == 0
+        )
     return unfinished.rename(path)
 
 

@@ -24,7 +24,9 @@ def stock():
     model = transformers.AutoModelForCausalLM.from_pretrained(granite.NAME, dtype=torch.float32)
     blocks = []
     for layer in model.model.layers:
-        layer.block_sparse_moe.register_forward_hook(lambda _, x, y: blocks.append((x[0][0].numpy(), y[0].numpy())))
+        layer.block_sparse_moe.register_forward_hook(
+            lambda _, x, y: blocks.append((x[0][0].numpy(), y[0].numpy()))
+        )
     return granite.perplexity(model), blocks
 
 
@@ -54,7 +56,9 @@ def test_our_error_is_at_most_1_1_times_llama_cpps(stock, file_type, types):
 @pytest.mark.parametrize("file_type", ["Q2_0", "Q4_K_M"])
 def test_the_commands_run_it(file_type):
     path = granite.gguf_path(file_type)
-    assert json.loads(python("-m", "moe_cpu", "run", path, "--json").stdout)["relative_error"] < 0.03
+    assert (
+        json.loads(python("-m", "moe_cpu", "run", path, "--json").stdout)["relative_error"] < 0.03
+    )
     assert python("-m", "moe_cpu", "verify", path).returncode == 0
 
 
@@ -74,7 +78,13 @@ def test_q4_k_m_experts_keep_the_perplexity_and_float_experts_are_never_loaded(s
 
 
 def test_the_generation_example_packs_and_streams(tmp_path):
-    process = python("examples/generate.py", "--experts", tmp_path / "experts.gguf", "What is the capital of France?", timeout=1800)
+    process = python(
+        "examples/generate.py",
+        "--experts",
+        tmp_path / "experts.gguf",
+        "What is the capital of France?",
+        timeout=1800,
+    )
     assert process.returncode == 0, process.stderr
     assert "Paris" in process.stdout
     assert "tokens/s" in process.stdout
