@@ -10,7 +10,7 @@ cdef void span_values(const Coding* coding, const words* span, floats* out) noex
         return
     for k in range(length):
         for b in range(4):
-            value = to_floats((byte(span[k], b) ^ flip) - splat_word(coding.zero))
+            value = to_floats((bits(span[k], 8 * b, 0xFF) ^ flip) - splat_word(coding.zero))
             value *= as_floats(span[length])
             if coding.has_minimum:
                 value += as_floats(span[length + 1])

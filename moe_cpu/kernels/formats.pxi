@@ -51,7 +51,7 @@ cdef api void TQ2_0(const Call* call) noexcept nogil:
     serve(call, decode_tq2_0, Coding(256, 66, 32, 1, 3, False, NATURAL))
 
 cdef api void Q2_K(const Call* call) noexcept nogil:
-    serve(call, decode_q2_k, Coding(256, 84, 16, 0, 3, True, NATURAL))
+    serve(call, decode_q2_k, Coding(256, 84, 16, 0, 12, True, NATURAL))
 
 cdef api void Q3_K(const Call* call) noexcept nogil:
     serve(call, decode_q3_k, Coding(256, 110, 16, 4, 7, False, NATURAL))
@@ -69,7 +69,7 @@ cdef api void IQ4_XS(const Call* call) noexcept nogil:
     serve(call, decode_iq4_xs, Coding(256, 136, 32, 128, 255, False, NATURAL))
 
 cdef api void IQ1_S(const Call* call) noexcept nogil:
-    serve(call, decode_iq1_s, Coding(256, 50, 32, 1, 2, True, MIRRORED))
+    serve(call, decode_iq1_s, Coding(256, 50, 32, 2, 4, True, MIRRORED))
 
 cdef api void IQ1_M(const Call* call) noexcept nogil:
     serve(call, decode_iq1_m, Coding(256, 56, 16, 9, 18, False, MIRRORED))

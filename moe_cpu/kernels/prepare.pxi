@@ -5,6 +5,27 @@ cdef inline int zero_point(Coding coding) noexcept nogil:
     return SIGN_FLIP if coding.zero == 128 else coding.zero
 
 
+cdef inline void oppose_pairs(words* span, int length) noexcept nogil:
+    """Makes even activations positive and odd ones negative, so that no pair's sum overflows.
+
+    Where an activation is negated, its mask turns the unsigned code c into 255 - c, and the bias
+    makes up the rest. The mask also makes the signed code unsigned.
+    """
+    cdef words* fields = span + length
+    cdef words value, negated, packed, mask
+    cdef int k, b
+    for k in range(length):
+        packed, mask = splat_word(0), splat_word(0x80808080U)
+        for b in range(4):
+            value = shift_signed(span[k] << 24 - 8 * b, 24)
+            negated = shift_signed(~value if b % 2 else value, 31)
+            value = (value ^ negated) - negated
+            packed |= (value & 0xFF) << 8 * b
+            mask ^= (negated & 0xFF) << 8 * b
+            fields[BIAS] += (value & negated) - (value << 7)
+        span[k], fields[SPAN_FIELDS + k] = packed, mask
+
+
 cdef void quantize_groups(
     const Coding* coding, const int* positions, const float* values, words* out
 ) noexcept nogil:
@@ -12,7 +33,8 @@ cdef void quantize_groups(
     cdef words v[GROUP]
     cdef words peak = splat_word(0), rounded, packed
     cdef words sums[2]  # of the two pairs of bytes in a word
-    cdef int length = coding.span // 4, centre = dot_centre(coding.largest, length), span, k, b
+    cdef Arithmetic how = arithmetic_of(coding[0])
+    cdef int length = how.length, centre = dot_centre(coding.largest, length), span, k, b
     load_words(Rows(<const uint8_t*>values, 4 * GROUP), 0, GROUP, v)
     for k in range(GROUP):
         peak = larger(peak, v[k] & 0x7FFFFFFF)
@@ -44,13 +66,15 @@ cdef void quantize_groups(
         out[SCALE] = as_words(scale)
         out[MAGIC_TIMES_SCALE] = as_words(offset)
         out[SUM] = as_words(to_floats(sums[0] + sums[1]) * scale)
-        out += SPAN_FIELDS
+        if dot_opposes(how.mode):
+            oppose_pairs(out - length, length)
+        out += prepared_words(how) - length
 
 
 cdef void prepare_quantized(
     const Format* format, const float* values, int rows, int width, uint32_t* out, size_t out_stride
 ) noexcept nogil:
-    cdef words fields[2 * (4 + SPAN_FIELDS)]
+    cdef words fields[2 * (8 + SPAN_FIELDS)]
     cdef float padded[LANES * GROUP]
     cdef int positions[GROUP]
     cdef int group_words = format.prepared_span * GROUP // format.coding.span

@@ -7,7 +7,7 @@ cdef enum:
     SCALE = 2
     MAGIC_TIMES_SCALE = 3  # negated
     SUM = 4  # of the dequantised activations
-    SPAN_FIELDS = 5
+    SPAN_FIELDS = 5  # and where the ISA opposes pairs, a mask for each word of codes
     # The float 1.5 * 2**23. Adding a small integer to its bits adds that integer to its value.
     MAGIC_BITS = 0x4B400000
     MAGIC = 12582912
@@ -34,12 +34,15 @@ ctypedef struct Progress:
     const uint32_t* fields[2]
     floats scale
     floats minimum
+    Rows unfetched  # the lanes that have not prefetched for this block yet
+    int unfetched_count
 
 cdef uint32_t NO_FIELDS[SPAN_FIELDS]
 
 # Passed by value, and with all that changes behind pointers, so that the compiler sees constants.
 ctypedef struct Sink:
     Arithmetic arithmetic
+    Coding coding
     int tokens  # 0 stores the spans instead of multiplying them
     const uint32_t** x
     words* unpacked
@@ -54,7 +57,7 @@ cdef inline Arithmetic arithmetic_of(Coding coding) noexcept nogil:
 
 
 cdef inline int prepared_words(Arithmetic how) noexcept nogil:
-    return how.length + (0 if how.is_float else SPAN_FIELDS)
+    return how.length if how.is_float else how.length * (1 + dot_opposes(how.mode)) + SPAN_FIELDS
 
 
 cdef inline int prepared_span(Coding coding) noexcept nogil:
@@ -100,6 +103,8 @@ cdef inline void span_sums(
                 continue
             if k == 0:
                 sums[i] = dot_begin(how.mode, token[how.length + BIAS], token[how.length + PAIR_BIAS])
+            if dot_opposes(how.mode):
+                codes ^= splat_word(token[how.length + SPAN_FIELDS + k])
             sums[i] = dot4(how.mode, sums[i], codes, token, k)
 
 
@@ -140,7 +145,17 @@ cdef inline words bits(words v, int start, uint32_t mask) noexcept nogil:
 
 
 cdef inline words byte(words v, int index) noexcept nogil:
-    return bits(v, 8 * index, 0xFF)
+    return move_byte(v, index, 0)
+
+
+cdef inline void prefetch_lanes(Sink sink, int count) noexcept nogil:
+    cdef Progress* state = sink.progress
+    cdef int line
+    for _ in range(count):
+        for line in range((sink.coding.block_bytes + 63) // 64):
+            prefetch(state.unfetched.start + AHEAD + 64 * line)
+        state.unfetched.start = opaque(state.unfetched.start + state.unfetched.stride)
+    state.unfetched_count -= count
 
 
 cdef inline void add_waiting_span(Sink sink) noexcept nogil:
@@ -171,6 +186,8 @@ cdef inline void emit_with_minimum(
             unpacked[how.length + 1] = as_words(minimum)
         state.done += 2 * unpacked_words(how)  # a tile's two strips alternate
         return
+    if sink.coding.block_bytes > 64 and state.unfetched_count:  # a burst would stall
+        prefetch_lanes(sink, max(1, LANES * sink.coding.span // sink.coding.block_weights))
     span_sums(how, 1, sink.tokens, codes, sink.x, state.done, sums)
     add_waiting_span(sink)
     for t in range(sink.tokens):
@@ -203,22 +220,12 @@ ctypedef struct Call:
 ctypedef void (*Kernel)(const Call*) noexcept nogil
 
 
-cdef inline void prefetch_lanes(Rows rows, int lines) noexcept nogil:
-    cdef const uint8_t* pair = rows.start
-    cdef int line
-    for _ in range(LANES // 2):
-        for line in range(lines):
-            prefetch(pair + AHEAD + 64 * line)
-            prefetch(pair + rows.stride + AHEAD + 64 * line)
-        pair = opaque(pair + 2 * rows.stride)
-
-
 cdef inline void decode_blocks(
     const Call* call, Decoder decode, Coding coding, int tokens
 ) noexcept nogil:
     cdef const uint32_t* x[2]
     cdef Progress state
-    cdef Sink sink = Sink(arithmetic_of(coding), tokens, &x[0], <words*>call.out, &state)
+    cdef Sink sink = Sink(arithmetic_of(coding), coding, tokens, &x[0], <words*>call.out, &state)
     cdef Rows rows = call.rows
     cdef int row, t
     for t in range(tokens):
@@ -229,9 +236,11 @@ cdef inline void decode_blocks(
         for t in range(tokens):
             state.totals[t], state.sums[t], state.fields[t] = splat(0), splat_word(0), &NO_FIELDS[0]
         for _ in range(call.blocks):
-            if tokens and (<size_t>rows.start & 63) < <size_t>coding.block_bytes:
-                prefetch_lanes(rows, (coding.block_bytes + 63) // 64)
+            state.unfetched, state.unfetched_count = rows, LANES
+            if tokens and coding.block_bytes <= 64 and <int>(<size_t>rows.start & 63) < coding.block_bytes:
+                prefetch_lanes(sink, LANES)
             decode(rows, sink)
+            rows.stride = <size_t>opaque(<uint8_t*>rows.stride)
             rows.start = opaque(rows.start + coding.block_bytes)
         add_waiting_span(sink)
         for t in range(tokens):

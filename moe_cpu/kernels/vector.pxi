@@ -35,14 +35,17 @@ cdef extern from * nogil:
     floats high_half(words)
     # A float16 from each of LANES rows.
     floats load_halves(const uint8_t*, size_t stride)
-    # Each byte of `index` is below 16.
+    # By the low four bits of each byte of `index`, whose top bit must be clear.
     words lookup(const uint8_t* table, words index)
+    # The other three bytes of each word become zero.
+    words move_byte(words, int source, int target)
     # 16 bytes from each of LANES rows, as four words per lane.
     void transpose(const uint8_t*, size_t stride, words* out)
 
     # bias + the exact sum of codes times int8 activations, over `length` words of four.
     int dot_mode(int largest, int length)
     int dot_centre(int largest, int length)
+    bint dot_opposes(int mode)
     words dot_begin(int mode, uint32_t bias, uint32_t pair_bias)
     words dot4(int mode, words sum, words codes, const uint32_t* x, int k)
     words dot_end(int mode, words sum, uint32_t bias)

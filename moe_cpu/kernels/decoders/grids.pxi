@@ -24,9 +24,9 @@ cdef inline words spread_signs(words signs, int index) noexcept nogil:
 cdef inline void eight_codes(
     const uint8_t* table, words entry, words negative, words* codes
 ) noexcept nogil:
+    """These grids leave each nibble's lowest bit clear, so a shift alone makes it an index."""
     cdef words nibbles = entry | (negative & 0x88888888U)
-    split_nibbles(&nibbles, 1, codes)
-    translate(table, codes, 2)
+    codes[0], codes[1] = lookup(table, nibbles >> 1), lookup(table, nibbles >> 5)
 
 
 cdef inline words four_codes(const uint8_t* table, words entry, words signs, int k) noexcept nogil:
@@ -161,7 +161,7 @@ cdef inline void load_iq1(Rows rows, int offset, int spacing, words* high, words
 
 
 cdef inline void decode_iq1_s(Rows rows, Sink sink) noexcept nogil:
-    cdef floats block_scale = load_half(rows, 0), scale
+    cdef floats block_scale = load_half(rows, 0) * splat(0.5), scale
     cdef words high[8]
     cdef words indices[16]
     cdef words codes[8]
@@ -173,7 +173,7 @@ cdef inline void decode_iq1_s(Rows rows, Sink sink) noexcept nogil:
             entry = wide_entry(IQ1_GRID, indices + 2 * span, j)
             split_nibbles(&entry, 1, codes + 2 * j)
         scale = block_scale * odd_factor(high[span], 12, 3)
-        shift = as_words(scale * splat(0.125)) ^ bits(high[span], -16, 0x80000000U)
+        shift = as_words(scale * splat(0.25)) ^ bits(high[span], -16, 0x80000000U)
         emit_with_minimum(sink, codes, scale, as_floats(shift))
 
 

@@ -1,30 +1,31 @@
 # Blocks of 256 weights whose spans have integer scales of their own.
 
 
-cdef inline floats scale_byte(const words* scales, int index) noexcept nogil:
-    """Byte `index` of `scales`, read as signed."""
-    return to_floats(shift_signed(scales[index // 4] << (24 - 8 * (index % 4)), 24))
+cdef inline floats times_byte(floats scale, const words* factors, int index) noexcept nogil:
+    """`scale` times the signed byte `index`. On top of a word, a byte needs no sign extension."""
+    return scale * splat(1.0 / (1 << 24)) * to_floats(move_byte(factors[index // 4], index % 4, 3))
 
 
 cdef inline void decode_q2_k(Rows rows, Sink sink) noexcept nogil:
-    cdef Quad scales = load(rows, 0)
+    cdef Quad pairs = load(rows, 0)
     cdef words tail = load(rows, 68).w[3]
     cdef floats scale = low_half(tail), minimum = -high_half(tail)
+    cdef words factors[2]
     cdef words packed[8]
     cdef words codes[4]
-    cdef words pair
-    cdef int half, span, k
+    cdef int half, span, plane, k
     for half in range(2):
         load_words(rows, 16 + 32 * half, 8, packed)
         for span in range(8):
+            plane = span // 2  # odd ones stay in place, as four times their codes
             for k in range(4):
-                codes[k] = bits(packed[4 * (span % 2) + k], 2 * (span // 2), 0x03030303)
-            pair = scales.w[2 * half + span // 4]
+                codes[k] = bits(packed[4 * (span % 2) + k], plane // 2 * 4, 0x03030303 << plane % 2 * 2)
+            split_nibbles(pairs.w + 2 * half + span // 4, 1, factors)
             emit_with_minimum(
                 sink,
                 codes,
-                scale * to_floats(bits(pair, 8 * (span % 4), 0xF)),
-                minimum * to_floats(bits(pair, 8 * (span % 4) + 4, 0xF)),
+                times_byte(scale * splat(0.25) if plane % 2 else scale, factors, span % 4),
+                times_byte(minimum, factors + 1, span % 4),
             )
 
 
@@ -48,7 +49,7 @@ cdef inline void decode_q3_k(Rows rows, Sink sink) noexcept nogil:
                 word = 4 * (span % 2) + k
                 codes[k] = bits(packed[word], 2 * (span // 2), 0x03030303)
                 codes[k] |= bits(high[word], 4 * half + span // 2 - 2, 0x04040404)
-            emit(sink, codes, scale * scale_byte(scales, 8 * half + span))
+            emit(sink, codes, times_byte(scale, scales, 8 * half + span))
 
 
 cdef inline void decode_q4_or_q5_k(Rows rows, Sink sink, bint has_fifth) noexcept nogil:
@@ -72,7 +73,7 @@ cdef inline void decode_q4_or_q5_k(Rows rows, Sink sink, bint has_fifth) noexcep
             if has_fifth:
                 codes[k] |= bits(fifth[k], span - 4, 0x10101010)
         emit_with_minimum(
-            sink, codes, scale * scale_byte(factors, span), minimum * scale_byte(factors + 2, span)
+            sink, codes, times_byte(scale, factors, span), times_byte(minimum, factors + 2, span)
         )
 
 
@@ -100,17 +101,23 @@ cdef inline void decode_q6_k(Rows rows, Sink sink) noexcept nogil:
             for k in range(4):
                 codes[k] = bits(low[4 * (span % 4) + k], 4 * (span // 4), 0x0F0F0F0F)
                 codes[k] |= bits(high[4 * (span % 2) + k], 2 * (span // 2) - 4, 0x30303030)
-            emit(sink, codes, scale * scale_byte(scales.w, 8 * half + span))
+            emit(sink, codes, times_byte(scale, scales.w, 8 * half + span))
 
 
 cdef inline void decode_iq4_xs(Rows rows, Sink sink) noexcept nogil:
     cdef Quad head = load(rows, 0)
     cdef floats scale = low_half(head.w[0])
     cdef words codes[8]
-    cdef words factor
+    cdef words factors[2]  # of the even spans, and of the odd ones
+    # Each byte of `high` gets the four top bits of two spans.
+    cdef words high = move_byte(head.w[0], 2, 0) | move_byte(head.w[0], 3, 2)
     cdef int span
+    high |= high << 4
+    split_nibbles(head.w + 1, 1, factors)
+    for span in range(2):
+        factors[span] |= bits(high, 2 * span - 4, 0x30303030)
+        factors[span] = add_bytes(factors[span], splat_word(0xE0E0E0E0U))  # minus 32
     for span in range(8):
         load_nibbles(rows, 8 + 16 * span, codes)
         translate(IQ4_CODES, codes, 8)
-        factor = bits(head.w[1], 4 * span, 0xF) | bits(head.w[0], 12 + 2 * span, 0x30)
-        emit(sink, codes, scale * to_floats(factor - 32))
+        emit(sink, codes, times_byte(scale, factors + span % 2, span // 2))

@@ -17,10 +17,10 @@ cdef uint32_t IQ3_S_GRID[512]
 
 IQ4_CODES = [(value & 0xFF) ^ SIGN_FLIP for value in codebooks.values("IQ4_NL")]
 FP4_CODES = [value + 12 for value in codebooks.values("MXFP4")]
-IQ1_CODES = [10 + 8 * (nibble % 4 - 1) - 2 * (nibble // 8) for nibble in range(16)]
-IQ2_CODES = codebooks.signed_codes("IQ2_XXS")
-IQ3_XXS_CODES = codebooks.signed_codes("IQ3_XXS")
-IQ3_S_CODES = codebooks.signed_codes("IQ3_S")
+IQ1_CODES = [10 + 8 * (index % 4 - 1) - 2 * (index // 4 % 2) for index in range(16)]
+IQ2_CODES = codebooks.signed_codes("IQ2_XXS", 4)
+IQ3_XXS_CODES = codebooks.signed_codes("IQ3_XXS", 8)
+IQ3_S_CODES = codebooks.signed_codes("IQ3_S", 8)
 PARITY = [bin(nibble).count("1") % 2 << 7 for nibble in range(16)]
 IQ1_GRID = codebooks.grid("IQ1_S")
 IQ2_XXS_GRID = codebooks.grid("IQ2_XXS")

@@ -14,7 +14,11 @@ OP floats load_halves(const uint8_t *p, size_t stride) {
     return low_half(v);
 }
 OP words lookup(const uint8_t *table, words index) {
-    return (words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)index);
+    return (words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)index & 15);
+}
+OP words move_byte(words v, int from, int to) {
+    words pattern = ((words){0, 4, 8, 12} + from) << 8 * to | ~(0xFFu << 8 * to);
+    return (words)vqtbl1q_u8((uint8x16_t)v, (uint8x16_t)pattern);
 }
 
 OP void transpose(const uint8_t *p, size_t stride, words *out) {

@@ -27,7 +27,7 @@ CALLED floats load_halves(const uint8_t *p, size_t stride) {
 }
 
 CALLED words lookup(const uint8_t *table, words index) {
-    bytes found = (bytes)index;
+    bytes found = (bytes)index & 15;
     for (int i = 0; i < 4 * LANES; i++) found[i] = table[found[i]];
     return (words)found;
 }
@@ -38,6 +38,7 @@ CALLED void transpose(const uint8_t *p, size_t stride, words *out) {
     for (int i = 0; i < 4; i++) out[i] = (words){r[0][i], r[1][i], r[2][i], r[3][i]};
 }
 
+OP words move_byte(words v, int from, int to) { return (v >> 8 * from & 0xFF) << 8 * to; }
 OP words add_halves(shorts v) { return shift_signed((words)v << 16, 16) + shift_signed((words)v, 16); }
 
 OP words dot4(int mode, words sum, words codes, const uint32_t *x, int k) {

@@ -44,6 +44,12 @@ OP words lookup(const uint8_t *table, words index) {
     return (words)X86(shuffle_epi8)(repeat_16_bytes(_mm_loadu_si128((const void *)table)), (raw)index);
 }
 
+OP words move_byte(words v, int from, int to) {
+    words first_bytes = (words)repeat_16_bytes(_mm_set_epi32(12, 8, 4, 0));
+    words others_zeroed = splat_word(0x80808080 & ~(0xFFu << 8 * to));
+    return (words)X86(shuffle_epi8)((raw)v, (raw)((first_bytes + from) << 8 * to | others_zeroed));
+}
+
 OP void transpose(const uint8_t *p, size_t stride, words *out) {
     raw r[4];
     for (int i = 0; i < 4; i++) r[i] = load_every_fourth_row(p + i * stride, stride);
