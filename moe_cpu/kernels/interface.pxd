@@ -10,8 +10,10 @@ cdef enum:
 cdef enum Order:
     NATURAL
     MIRRORED  # the four bytes of each word reversed
-    PLANES_OF_4  # byte b of word k is weight 4 * b + k, for each 16 weights
-    PLANES_OF_8  # byte b of word k is weight 8 * b + k
+    # A word is one bit field of four packed bytes. The first four words of a span are fields that
+    # lie two bits too high, so they hold four times their codes. That saves shifts.
+    PLANES_OF_4
+    PLANES_OF_8
 
 # A format, as the kernels see it: blocks that decode into spans of weights with one scale each.
 # A weight is scale * (code - zero) + minimum.

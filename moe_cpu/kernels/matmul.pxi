@@ -122,7 +122,7 @@ cdef inline void tile_span(
     cdef floats minimums[2]
     cdef floats updated[2]
     cdef int s, t
-    span_sums(how, 2, tokens, spans, x, done, sums)
+    span_sums(how, 0, 2, tokens, spans, x, done, sums)
     # What a pair of totals needs is read before they are stored, as it might have changed then.
     for s in range(0 if how.is_float else 2):
         scales[s] = as_floats(spans[s * unpacked_words(how) + how.length])

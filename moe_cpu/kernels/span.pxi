@@ -71,10 +71,11 @@ cdef inline int unpacked_words(Arithmetic how) noexcept nogil:
 
 cdef inline int position(Order order, int word, int byte) noexcept nogil:
     """Which weight a byte of decoded codes stands for."""
-    if order == MIRRORED:
-        return 4 * word + 3 - byte
-    cdef int planes = 4 if order == PLANES_OF_4 else 8 if order == PLANES_OF_8 else 1
-    return word // planes * 4 * planes + byte * planes + word % planes
+    if order == PLANES_OF_4:
+        return 16 * (word // 2 % 2) + 4 * byte + 2 * (word % 2) + (word < 4)
+    if order == PLANES_OF_8:
+        return 8 * byte + 4 * (word // 2 % 2) + word % 2 + 2 * (word < 4)
+    return 4 * word + (3 - byte if order == MIRRORED else byte)
 
 
 cdef inline floats splat_bits(uint32_t value) noexcept nogil:
@@ -84,17 +85,22 @@ cdef inline floats splat_bits(uint32_t value) noexcept nogil:
 # Every product on every path is span_sums and then add_span, and each lane takes the same float
 # steps in the same order at any vector width. That is why the bits never differ.
 cdef inline void span_sums(
-    Arithmetic how, int strips, int tokens,
+    Arithmetic how, int fourfold, int strips, int tokens,
     const words* spans, const uint32_t** x, size_t done, words* sums,
 ) noexcept nogil:
-    """sums[t * strips + s] = the codes of span s times token t."""
+    """sums[t * strips + s] = the codes of span s times token t.
+
+    The first `fourfold` words hold four times their codes.
+    """
     cdef const uint32_t* token
+    cdef const uint32_t* fields
     cdef words codes
     cdef int k, i
     for k in range(how.length):
         for i in range(tokens * strips):
             codes = spans[i % strips * unpacked_words(how) + k]
             token = x[i // strips] + done
+            fields = token + how.length
             if how.is_float:
                 sums[i] = as_words(
                     fused(as_floats(codes), splat_bits(token[k]), as_floats(sums[i])) if k
@@ -102,9 +108,11 @@ cdef inline void span_sums(
                 )
                 continue
             if k == 0:
-                sums[i] = dot_begin(how.mode, token[how.length + BIAS], token[how.length + PAIR_BIAS])
+                sums[i] = dot_begin(how.mode, 0 if fourfold else fields[BIAS], fields[PAIR_BIAS])
+            elif k == fourfold:
+                sums[i] = dot_quarter(sums[i], fields[BIAS])
             if dot_opposes(how.mode):
-                codes ^= splat_word(token[how.length + SPAN_FIELDS + k])
+                codes ^= splat_word(fields[SPAN_FIELDS + k])
             sums[i] = dot4(how.mode, sums[i], codes, token, k)
 
 
@@ -175,11 +183,11 @@ cdef inline void emit_with_minimum(
     cdef Progress* state = sink.progress
     cdef words* unpacked
     cdef words sums[2]
-    cdef int k, t
+    cdef int k, t, fourfold = 4 if sink.coding.order >= PLANES_OF_4 else 0
     if sink.tokens == 0:
         unpacked = sink.unpacked + state.done
         for k in range(how.length):
-            unpacked[k] = codes[k]
+            unpacked[k] = codes[k] >> 2 if k < fourfold else codes[k]
         if not how.is_float:
             unpacked[how.length] = as_words(scale)
         if how.has_minimum:
@@ -188,7 +196,7 @@ cdef inline void emit_with_minimum(
         return
     if sink.coding.block_bytes > 64 and state.unfetched_count:  # a burst would stall
         prefetch_lanes(sink, max(1, LANES * sink.coding.span // sink.coding.block_weights))
-    span_sums(how, 1, sink.tokens, codes, sink.x, state.done, sums)
+    span_sums(how, fourfold, 1, sink.tokens, codes, sink.x, state.done, sums)
     add_waiting_span(sink)
     for t in range(sink.tokens):
         state.sums[t] = sums[t]

@@ -48,6 +48,7 @@ cdef extern from * nogil:
     bint dot_opposes(int mode)
     words dot_begin(int mode, uint32_t bias, uint32_t pair_bias)
     words dot4(int mode, words sum, words codes, const uint32_t* x, int k)
+    words dot_quarter(words sum, uint32_t bias)  # of a sum of small codes that began at zero
     words dot_end(int mode, words sum, uint32_t bias)
 
 

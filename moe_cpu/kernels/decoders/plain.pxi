@@ -36,7 +36,7 @@ cdef inline void decode_q1_0(Rows rows, Sink sink) noexcept nogil:
     cdef int span, k
     for span in range(4):
         for k in range(8):
-            codes[k] = bits(packed.w[span], k - 1, 0x02020202)
+            codes[k] = bits(packed.w[span], 4 * (k // 2 % 2) + k % 2 - 1, 0x02020202 << 2 * (k < 4))
         emit(sink, codes, scale)
 
 
@@ -45,7 +45,7 @@ cdef inline void emit_bit_pairs(Sink sink, Quad packed, floats scale) noexcept n
     cdef int span, k
     for span in range(2):
         for k in range(8):
-            codes[k] = bits(packed.w[2 * span + k // 4], 2 * (k % 4), 0x03030303)
+            codes[k] = bits(packed.w[2 * span + k // 2 % 2], 4 * (k % 2), 0x03030303 << 2 * (k < 4))
         emit(sink, codes, scale)
 
 

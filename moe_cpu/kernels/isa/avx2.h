@@ -32,6 +32,7 @@ OP words dot4(int mode, words sum, words codes, const uint32_t *x, int k) {
     else __asm__("vpaddw %1, %0, %0" : "+x"(sum) : "x"(pairs));
     return sum;
 }
+OP words dot_quarter(words sum, uint32_t bias) { return (words)_mm256_srai_epi16((raw)sum, 2); }
 OP words dot_end(int mode, words sum, uint32_t bias) {
     return mode >= WIDENING ? sum : widen((raw)sum) + bias;
 }
