@@ -36,20 +36,35 @@ cdef inline void store_strip(const Product* p, Strip strip, int token, floats to
             out[lane * strip.step] = lane_of(values, lane)
 
 
+cdef inline void store_square(float* out, int step, const floats* totals, int tokens) noexcept nogil:
+    """LANES successive rows of every lane, transposed back."""
+    cdef words rows[LANES]
+    cdef int lane
+    load_words(Rows(<const uint8_t*>totals, tokens * sizeof(floats)), 0, LANES, rows)
+    for lane in range(LANES):
+        store_whole(out + lane * step, with_one_nan(as_floats(rows[lane])))
+
+
 cdef void strips_in_registers(const Product* p, Strip first, int run) noexcept nogil:
     """`first`, and the strips that start one row later each."""
     cdef floats totals[2 * MAX_RUN]
-    cdef int token, t, row, blocks = p.width // p.format.coding.block_weights
+    cdef float* out
+    cdef int token, tokens, t, square, row, blocks = p.width // p.format.coding.block_weights
     cdef Call call = Call(ONE_TOKEN, rows_of(p, first), blocks, run, p.x, &totals[0])
     for token in range(0, p.tokens, 2):
-        call.operation = ONE_TOKEN if token + 1 == p.tokens else TWO_TOKENS
+        tokens = min(2, p.tokens - token)
+        call.operation = ONE_TOKEN if tokens == 1 else TWO_TOKENS
         call.x = p.x + token
         (<Kernel>p.format.kernel)(&call)
-        for t in range(<int>call.operation):
-            for row in range(run):
-                store_strip(
-                    p, Strip(first.first + row, first.step), token + t, totals[row * call.operation + t]
-                )
+        for t in range(tokens):
+            out = p.out + (token + t) * p.out_stride + first.first
+            if run < LANES:
+                for row in range(run):
+                    store_strip(p, Strip(first.first + row, first.step), token + t, totals[row * tokens + t])
+                continue
+            for square in range((run + LANES - 1) // LANES):
+                row = min(square * LANES, run - LANES)
+                store_square(out + row, first.step, totals + row * tokens + t, tokens)
 
 
 cdef void multiply_in_registers(const Product* p) noexcept nogil:

@@ -212,9 +212,9 @@ cdef inline void emit(Sink sink, const words* codes, floats scale) noexcept nogi
 ctypedef void (*Decoder)(Rows, Sink) noexcept nogil
 
 cdef enum Operation:
-    UNPACK = 0
-    ONE_TOKEN = 1
-    TWO_TOKENS = 2
+    UNPACK
+    ONE_TOKEN
+    TWO_TOKENS
     DESCRIBE
 
 ctypedef struct Call:
