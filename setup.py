@@ -1,6 +1,7 @@
 """Builds the extensions for the baseline CPU, and one kernel module per instruction set."""
 
 import os
+import platform
 import subprocess
 import sysconfig
 from pathlib import Path
@@ -67,10 +68,14 @@ def extension(name: str, flags: list[str]) -> Extension:
     )
 
 
-isas = ISAS_BY_MACHINE.get(sysconfig.get_platform().rpartition("-")[2], {}) | {"portable": []}
+machine = sysconfig.get_platform().rpartition("-")[2]
+if machine == "universal2":  # a Mac's Python for two CPUs; an ISA's flags suit only one
+    machine = os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}").split()[-1]
+isas = ISAS_BY_MACHINE.get(machine, {}) | {"portable": []}
 extensions = [extension(f"moe_cpu.kernels.isa.{isa}", flags) for isa, flags in isas.items()]
 extensions += [
-    extension(f"moe_cpu.{name}", []) for name in ("pool._native", "kernels._cpu", "files._scan")
+    extension(f"moe_cpu.{name}", [])
+    for name in ("pool._native", "kernels._cpu", "kernels._two_bit", "files._scan")
 ]
 setup(
     ext_modules=cythonize(extensions, build_dir="build/cython", compiler_directives=DIRECTIVES),

@@ -77,9 +77,8 @@ def crowding() -> None:
         }
         for tokens in (1, 512):
             seconds = race(runners, partial(random_routing, rng, tokens, shape), 15)
-            print(
-                f"{tokens} tokens on {crowded.threads} threads: {seconds['crowded'] / seconds['default']:.2f}x the time"
-            )
+            ratio = seconds["crowded"] / seconds["default"]
+            print(f"{tokens} tokens on {crowded.threads} threads: {ratio:.2f}x the time")
         runners = {
             "short": lambda *inputs: layers[0](*(a[:2048] for a in inputs)),
             "long": layers[0],
@@ -139,10 +138,13 @@ def beside_torch() -> None:
 
     with demo_model("Q2_0", SHAPES["flash-next"], 1) as model:
         model.prefetch()
+        dense = torch.ones(100, 1024, 1024)  # from DRAM, like a model's other weights
         for tokens in (1, 8):
             inputs = rng.standard_normal((64, tokens, 2560), np.float32)
             ours = in_turn([partial(model.layers[0], x) for x in inputs])
-            theirs = partial(torch.matmul, torch.ones(8 * tokens, 1024), torch.ones(1024, 1024))
+            theirs = in_turn(
+                [partial(torch.matmul, torch.ones(8 * tokens, 1024), w) for w in dense]
+            )
             ratios = [medians(ours, theirs) / [*medians(ours), *medians(theirs)] for _ in range(9)]
             print(
                 "{} tokens: the layer {:.2f}, torch {:.2f}".format(

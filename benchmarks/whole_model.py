@@ -114,14 +114,12 @@ def main() -> None:
         rounds = [
             {name: p.submit(turn).result() for name, p in processes.items()} for _ in range(ROUNDS)
         ]
-    print(
-        "\n| Engine | Perplexity | Prompt tokens/s | Decode tokens/s | Peak GB |\n|---|---|---|---|---|"
-    )
+    print("\n| Engine | Perplexity | Prompt tokens/s | Decode tokens/s | Peak GB |")
+    print("|---" * 5 + "|")
     for name, perplexity in perplexities.items():
         prompt, decode, peak = map(statistics.median, zip(*(r[name] for r in rounds), strict=True))
-        print(
-            f"| {name} | {f'{perplexity:.2f}' if perplexity else '-'} | {prompt:.0f} | {decode:.1f} | {peak:.1f} |"
-        )
+        shown = f"{perplexity:.2f}" if perplexity else "-"
+        print(f"| {name} | {shown} | {prompt:.0f} | {decode:.1f} | {peak:.1f} |")
 
 
 if __name__ == "__main__":

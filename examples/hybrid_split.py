@@ -34,7 +34,6 @@ with demo_model() as model:
 
     expected = layer(x)
 
-print(
-    f"submit returned after {1e3 * (submitted - start):.2f} ms, and both parts after {1e3 * (end - start):.1f} ms"
-)
+print(f"submit returned after {1e3 * (submitted - start):.2f} ms")
+print(f"both parts were done after {1e3 * (end - start):.1f} ms")
 print("matches the unsplit layer:", np.linalg.norm(y - expected) < 0.01 * np.linalg.norm(expected))

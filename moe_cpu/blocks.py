@@ -2,13 +2,12 @@
 
 import math
 import re
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from moe_cpu.architectures import Architecture
 from moe_cpu.errors import ModelError
 from moe_cpu.experts import Activation, Experts
+from moe_cpu.files.contents import Contents
 from moe_cpu.files.shards import missing_shard
 from moe_cpu.layer import MoeLayer
 from moe_cpu.pool import ExpertPool
@@ -24,25 +23,13 @@ _OUTSIDE = re.compile(r"ffn_(\w+_)?norm(_\w+)?\.\w+|.*\.input_scale")
 
 
 class BlockReader:
-    """Reads block `index`. `missing` lists the shards that are not on disk."""
+    """Takes tensors out of `unread` as it uses them."""
 
-    def __init__(
-        self,
-        path: Path,
-        metadata: Mapping[str, Any],
-        tensors: Mapping[str, Tensor],
-        missing: list[Path],
-        row: Architecture,
-        index: int,
-    ) -> None:
-        self.path, self.metadata, self.missing = path, metadata, missing
-        self.row, self.index = row, index
-        self.architecture = metadata.get("general.architecture")
-        prefix = f"blk.{index}."
-        self.unread = {
-            n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)
-        }
-        self.in_any_block = {name.split(".", 2)[-1] for name in tensors} if missing else set()
+    def __init__(self, contents: Contents, row: Architecture, index: int) -> None:
+        self.path, self.metadata = contents.paths[0], contents.metadata
+        self.architecture, self.row, self.index = contents.architecture, row, index
+        self.missing, self.in_any_block = contents.missing_shards, contents.names_in_blocks
+        self.unread = dict(contents.blocks.get(index, {}))
 
     def layer(self, pool: ExpertPool) -> MoeLayer:
         """Raises ModelError if even the routed experts cannot run."""

@@ -1,5 +1,6 @@
 """A layer's routed experts, run with anyone's routing."""
 
+import functools
 import math
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -19,6 +20,13 @@ MAX_WINDOW_TOKENS = 2048
 MAX_WINDOW_VALUES = 1 << 25  # inputs and hidden activations: bounds the scratch memory
 TOKENS_PER_EXPERT = 128  # past this, a longer window saves no unpacking
 _USES_LIMITS = ("swiglu_clamp_before", "swiglu_clamp_after", "swiglu_oai", "situ")
+
+
+@functools.lru_cache
+def window_tokens(count: int, hidden: int, width: int, top_k: int) -> int:
+    useful = min(TOKENS_PER_EXPERT * count // top_k, MAX_WINDOW_TOKENS)
+    affordable = MAX_WINDOW_VALUES // (hidden + top_k * (width + 16))
+    return max(1, min(max(useful, TOKENS_PER_EXPERT), affordable))
 
 
 @dataclass(frozen=True)
@@ -112,7 +120,8 @@ class Experts:
 
     def __repr__(self) -> str:
         types = "/".join(projection.weight.type for projection in self.projections)
-        return f"Experts({self.count} of {self.hidden} x {self.width}, {types}, {self.activation.name})"
+        sizes = f"{self.count} of {self.hidden} x {self.width}"
+        return f"Experts({sizes}, {types}, {self.activation.name})"
 
     def _bind(self, plan: Plan, shared: bool) -> None:
         how = self.activation
@@ -125,18 +134,22 @@ class Experts:
             self.weights_input,
         )
 
-    def _window(self, top_k: int) -> int:
-        useful = min(TOKENS_PER_EXPERT * self.count // top_k, MAX_WINDOW_TOKENS)
-        affordable = MAX_WINDOW_VALUES // (self.hidden + top_k * (self.width + 16))
-        return max(1, min(max(useful, TOKENS_PER_EXPERT), affordable))
-
     def _job(self, x: ArrayLike, ids: ArrayLike, weights: ArrayLike, out: Floats | None) -> Job:
         plan = self._plan
         if plan is None:
             raise ValueError("the model of these experts is closed")
         x = token_array(x, self.hidden)
         ids, weights = self._slots(x.shape[:-1], ids, weights)
-        return Job(self.pool, plan, self._window(ids.shape[1]), x, self.hidden, out, ids, weights)
+        return Job(
+            self.pool,
+            plan,
+            window_tokens(self.count, self.hidden, self.width, ids.shape[1]),
+            x,
+            self.hidden,
+            out,
+            ids,
+            weights,
+        )
 
     def _slots(
         self, tokens: tuple[int, ...], ids: ArrayLike, weights: ArrayLike

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from moe_cpu.errors import ModelError
-from moe_cpu.experts import Experts
+from moe_cpu.experts import Experts, window_tokens
 from moe_cpu.pool._native import Plan
 from moe_cpu.projection import Projection
 from moe_cpu.routing import Router
@@ -35,7 +35,8 @@ class MoeLayer:
             return
         self._check_shapes(self.router)
         self._top_k = self.router.top_k
-        self._window = experts._window(self._top_k + (shared is not None))
+        width = experts.width + (shared.width // self._top_k if shared else 0)
+        self._window = window_tokens(experts.count, self.hidden, width, self._top_k)
         self._plan = experts.pool._new_plan()
         self.router._bind(self._plan)
         experts._bind(self._plan, shared=False)

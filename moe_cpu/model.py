@@ -1,7 +1,6 @@
 """An open GGUF model."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
@@ -14,50 +13,17 @@ from moe_cpu import residency
 from moe_cpu.architectures import ARCHITECTURES, Architecture
 from moe_cpu.blocks import BlockReader
 from moe_cpu.errors import ModelError
-from moe_cpu.files.shards import missing_shard, open_shards
-from moe_cpu.files.tensors import map_tensors
+from moe_cpu.files.contents import Contents
 from moe_cpu.layer import MoeLayer
 from moe_cpu.pool import ExpertPool, default_pool
 from moe_cpu.tensor import Tensor
-
-MAX_BLOCKS = 1 << 16
-_MOE_TENSOR = re.compile(
-    r"blk\.(0|[1-9][0-9]{0,8})\.(?:ffn_gate_inp\.|exp_probs_b|ffn_(?!norm)\w+_(exps|shexp)\.).*"
-)
-
-
-class _Contents(dict[str, Tensor]):
-    """A model's tensors by name, with what else its files say."""
-
-    def __init__(self, location: str | os.PathLike[str]) -> None:
-        headers, self.missing_shards = open_shards(location)
-        super().__init__(map_tensors(headers))
-        self.paths = [header.path for header in headers]
-        self.metadata = headers[0].metadata
-        self.architecture = str(self.metadata.get("general.architecture", ""))
-
-    def __missing__(self, name: str) -> Tensor:
-        raise missing_shard(self.missing_shards, name) if self.missing_shards else KeyError(name)
-
-    def moe_blocks(self) -> list[int]:
-        """With a shard missing, any block that is not seen to be dense may be one."""
-        matches = [match for name in self if (match := _MOE_TENSOR.fullmatch(name))]
-        blocks = {int(match[1]) for match in matches if match[2] != "shexp"}
-        first, count, experts = (
-            self.metadata.get(f"{self.architecture}.{key}", 0)
-            for key in ("leading_dense_block_count", "block_count", "expert_count")
-        )
-        if self.missing_shards and experts and type(first) is type(count) is int:
-            unseen = range(max(0, first), min(count, MAX_BLOCKS))
-            blocks.update(index for index in unseen if f"blk.{index}.ffn_down.weight" not in self)
-        return sorted(blocks)
 
 
 class _Layers(Mapping[int, MoeLayer]):
     """A layer is checked, and may raise ModelError, when it is first asked for."""
 
     def __init__(
-        self, contents: _Contents, row: Architecture | None, pool: ExpertPool | None
+        self, contents: Contents, row: Architecture | None, pool: ExpertPool | None
     ) -> None:
         self._contents, self._row, self._pool = contents, row, pool
         self._indices = contents.moe_blocks()
@@ -88,15 +54,7 @@ class _Layers(Mapping[int, MoeLayer]):
                 f"the architecture {contents.architecture!r} is not known, and is not guessed at",
                 "Describe it with load(path, architecture=moe_cpu.Architecture(...))",
             )
-        reader = BlockReader(
-            contents.paths[0],
-            contents.metadata,
-            contents,
-            contents.missing_shards,
-            self._row,
-            index,
-        )
-        return reader.layer(self._pool or default_pool())
+        return BlockReader(contents, self._row, index).layer(self._pool or default_pool())
 
     def close(self) -> None:
         self.closed = True
@@ -108,8 +66,9 @@ class Model:
     """A GGUF file or its shards, mapped read-only. `load` makes one."""
 
     def __init__(
-        self, contents: _Contents, row: Architecture | None, pool: ExpertPool | None
+        self, contents: Contents, row: Architecture | None, pool: ExpertPool | None
     ) -> None:
+        self._contents = contents
         self.paths: list[Path] = contents.paths
         self.path = self.paths[0]
         self.missing_shards: list[Path] = contents.missing_shards
@@ -121,8 +80,7 @@ class Model:
 
     def moe_tensors(self, index: int) -> list[Tensor]:
         """The router, expert and shared-expert tensors of a block, whether or not it can run."""
-        prefix = f"blk.{index}."
-        return [t for n, t in self.tensors.items() if n.startswith(prefix) and _MOE_TENSOR.match(n)]
+        return list(self._contents.moe_tensors(index).values())
 
     def prefetch(
         self, layers: int | Iterable[int] | None = None, experts: ArrayLike | None = None
@@ -189,7 +147,7 @@ def load(
         if architecture not in ARCHITECTURES:
             raise ValueError(f"{architecture!r} is not one of {', '.join(ARCHITECTURES)}")
         architecture = ARCHITECTURES[architecture]
-    contents = _Contents(path)
+    contents = Contents(path)
     model = Model(contents, architecture or ARCHITECTURES.get(contents.architecture), pool)
     if lock:
         model._lock()

@@ -24,7 +24,7 @@ def flat_floats(values: ArrayLike | None, shape: tuple[int, ...], name: str) -> 
 
 @dataclass(frozen=True, eq=False)
 class Projection:
-    """`scale * (weight @ x) + bias`. With experts, `scale` is (experts,), `bias` (experts, rows)."""
+    """`scale * (weight @ x) + bias`. Each expert has one scale, and a bias for each row."""
 
     weight: Tensor
     bias: ArrayLike | None = None

@@ -25,7 +25,7 @@ def dequantize(tensor: Tensor) -> Doubles:
     shifts = np.arange(0, 8, len(levels) // 2)
     levels_by_byte = levels[np.arange(256)[:, None] >> shifts & len(levels) - 1]
     blocks = packed.reshape(-1, FORMATS[tensor.type].block_bytes)
-    values = levels_by_byte.take(blocks[:, 2:], axis=0).reshape(len(blocks), -1)
+    values: Doubles = levels_by_byte.take(blocks[:, 2:], axis=0).reshape(len(blocks), -1)
     values *= blocks[:, :2].view(np.float16)
     return values.reshape(tensor.shape)
 

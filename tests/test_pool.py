@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from moe_cpu import ExpertPool, Experts
 from moe_cpu.kernels import isas_for
 from moe_cpu.pool._native import claim_size
 from moe_cpu.synthetic import Shape, random_routing
-from tests.support import SMALL, expert_tensors, same_bits, tokens, write
+from tests.support import SMALL, expert_tensors, linux_only, same_bits, tokens, write
 
 BUSY = Shape(512, 256, 12, 10)  # enough work for every stage to be shared out
 
@@ -79,6 +80,13 @@ SKYLAKE_SERVER = HASWELL | {"leaf7_ebx": 0xD39FFFFB, "xcr0": 0xFF}
 def test_isas_need_both_the_cpu_and_the_system(registers, isas):
     nothing = dict.fromkeys([*SKYLAKE_SERVER, "leaf7_ecx", "leaf7_1_eax", "arm_dot_product"], 0)
     assert isas_for(nothing | registers) == [*isas, "portable"]
+
+
+@linux_only
+def test_a_cpu_with_a_vector_isa_does_not_fall_to_portable():
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    has_vectors = {"avx2", "fma", "f16c"} <= flags or "asimddp" in flags
+    assert (ExpertPool().stats()["isa"] != "portable") == has_vectors
 
 
 def test_stats_count_what_ran():

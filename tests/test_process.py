@@ -105,7 +105,10 @@ def test_the_interpreter_exits_with_work_pending_and_prints_the_profile():
         + """
         import threading
         experts.submit(*large).add_done_callback(lambda future: print(future.result().shape))
-        threading.Thread(target=lambda: [experts(*small) for _ in iter(int, 1)], daemon=True).start()
+        def call_for_ever():
+            while True:
+                experts(*small)
+        threading.Thread(target=call_for_ever, daemon=True).start()
     """,
         env=os.environ | {"MOE_CPU_PROFILE": "1"},
     )
@@ -258,4 +261,26 @@ def test_tensors_and_offsets_past_4_gib(tmp_path):
     assert experts.up.weight.nbytes > 2**32
     assert same_bits(
         experts(tokens(), ones * (count - 1), ones), expected(tokens(), ones * 0, ones)
+    )
+
+
+@linux_only
+def test_a_model_larger_than_the_memory_allowed_is_paged_from_disk(large_model):
+    script(
+        """
+        import mmap, resource
+        layer, x = moe_cpu.load(sys.argv[1]).layers[0], tokens(100, 1024)
+        expected, mapping = layer(x), layer.experts.up.weight.packed
+        while not isinstance(mapping, mmap.mmap):
+            mapping = mapping.obj if isinstance(mapping, memoryview) else mapping.base
+        limit = memory_bytes("VmData") + layer.experts.nbytes // 10
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+        with open(sys.argv[1], "rb") as file:
+            for part in np.split(np.arange(100), 4):
+                mapping.madvise(mmap.MADV_DONTNEED)
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                assert memory_bytes("RssFile") < 100e6
+                assert same_bits(layer(x[part]), expected[part])
+        """,
+        large_model,
     )

@@ -118,7 +118,7 @@ def execute(arguments: argparse.Namespace) -> Report:
         )
         by_threads = {str(n): _on_pool(layers, stack.enter_context(ExpertPool(n))) for n in counts}
 
-        rows = []
+        rows: list[Report] = []
         with tqdm(total=len(TOKENS_PER_EXPERT) + 1, desc="bench", leave=False) as bar:
             for tokens in TOKENS_PER_EXPERT:
                 entrants = {

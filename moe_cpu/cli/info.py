@@ -76,7 +76,7 @@ def _size(count: int) -> str:
 def lines(report: Report) -> Iterator[str]:
     yield f"CPU: {report['cpu']}"
     yield f"ISAs: {', '.join(report['isas'])} (using {report['isa']})"
-    yield f"Pool: {report['threads']} threads, nt_guard {report['nt_guard']}, spin_us {report['spin_us']}"
+    yield "Pool: {threads} threads, nt_guard {nt_guard}, spin_us {spin_us}".format(**report)
     if not (model := report.get("model")):
         return
     yield ""

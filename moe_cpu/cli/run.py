@@ -148,7 +148,7 @@ def lines(report: Report) -> Iterator[str]:
         yield f"Model: {report['model']}"
     yield f"MoE layers run: {len(report['layers'])}; the first is {report['first_layer']}"
     if report["random_routing"]:
-        yield "This model's routing cannot be run from x alone, so its experts are chosen at random."
+        yield "This model's routing needs more than x, so its experts are chosen at random."
     yield f"ISA: {report['isa']}, threads: {report['threads']}"
     yield ""
     rows = [["", "tokens", "tokens/s", "GB/s", "kernel paths (share of rows)"]]

@@ -102,7 +102,9 @@ def execute(arguments: argparse.Namespace) -> Report:
         inputs = {index: _inputs(model, index, arguments.tokens) for index in indices}
         threads = sorted({1, default.threads, default.threads + 1})
         settings = list(itertools.product(available_isas(), (2, 0), threads))
-        runs, layers, results = [], [], {}
+        runs: list[Report] = []
+        layers: list[Report] = []
+        results: dict[int, tuple[Floats, Ids, Floats]] = {}
         with tqdm(total=(len(settings) + 1) * len(indices), desc="verify", leave=False) as bar:
             for isa, guard, count in settings:
                 digest, batch_free = hashlib.sha256(), True

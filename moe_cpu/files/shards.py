@@ -77,8 +77,8 @@ def open_shards(location: str | os.PathLike[str]) -> Shards:
                 raise missing_shard(shards.missing, "the model's metadata")
             continue
         header = given if sibling == path else read_header(sibling)
-        expected = {"split.no": number, "split.count": count}
-        expected["split.tensors.count"] = given.metadata.get("split.tensors.count")
+        total = given.metadata.get("split.tensors.count")
+        expected = {"split.no": number, "split.count": count, "split.tensors.count": total}
         for key, value in expected.items():
             if header.metadata.get(key) != value:
                 cause = f"{key} is {header.metadata.get(key)} in this shard, and should be {value}"

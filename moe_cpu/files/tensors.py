@@ -1,5 +1,6 @@
 """Tensors as views of a model's mapped files."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -30,7 +31,7 @@ class _Stored(NamedTuple):
 def _stored_tensors(header: Header) -> Iterator[_Stored]:
     size = len(header.data)
     starts = sorted({info.start for info in header.tensors})
-    ends = dict(zip(starts, starts[1:], strict=False))
+    ends = dict(itertools.pairwise(starts))
     for info in header.tensors:
         end = min(ends.get(info.start, size), size)
         yield _Stored(header, info, end - info.start, end == size)
@@ -51,14 +52,16 @@ def _layout_of_type_42(tensors: list[_Stored]) -> Format | None:
     return None
 
 
-def _is_rotated(name: str, metadata: dict[str, Any], dimensions: int) -> bool:
-    if "prism.hadamard.weight_names" not in metadata:
-        return "prism.hadamard.version" in metadata and dimensions > 1
-    lists = (metadata.get(f"prism.hadamard.{key}weight_names", []) for key in ("", "inverse_"))
-    return any(not isinstance(names, list) or name in names for names in lists)
+def _rotated_names(metadata: dict[str, Any], tensors: list[_Stored]) -> set[str]:
+    """Where a folded file does not say which, any matrix may be."""
+    lists = [metadata.get(f"prism.hadamard.{key}weight_names", []) for key in ("", "inverse_")]
+    if lists[0] and all(isinstance(names, list) for names in lists):
+        return {str(name) for names in lists for name in names}
+    is_folded = any(key.startswith("prism.hadamard.") for key in metadata)
+    return {t.info.name for t in tensors if is_folded and len(t.info.shape) > 1}
 
 
-def _view(stored: _Stored, format: Format | None, metadata: dict[str, Any]) -> Tensor:
+def _view(stored: _Stored, format: Format | None, is_rotated: bool) -> Tensor:
     path, (name, shape, type_id, start) = stored.header.path, stored.info
     type_name = format.name if format else f"type {type_id}"
 
@@ -83,7 +86,7 @@ def _view(stored: _Stored, format: Format | None, metadata: dict[str, Any]) -> T
             raise cut_off(path, len(stored.header.data), f"inside tensor {name}")
         cause = f"tensor {name} of shape {shape} is larger than its place and overlaps the next"
         raise ModelError(path, cause, DOWNLOAD_AGAIN)
-    if _is_rotated(name, metadata, len(shape)):
+    if is_rotated:
         return refused(
             "is Hadamard-folded (prism.hadamard.*), and its input rotation is not implemented",
             "Use a file of this model without the rotation",
@@ -97,10 +100,11 @@ def map_tensors(headers: list[Header]) -> dict[str, Tensor]:
     everything = [stored for header in headers for stored in _stored_tensors(header)]
     type_42 = [stored for stored in everything if stored.info.type_id == _TYPE_42]
     formats: dict[int, Format | None] = {**FORMATS_BY_ID, _TYPE_42: _layout_of_type_42(type_42)}
+    rotated = _rotated_names(headers[0].metadata, everything)
     tensors = {}
     for stored in everything:
         name = stored.info.name
         if name in tensors:
             raise ModelError(stored.header.path, f"tensor {name} appears twice", DOWNLOAD_AGAIN)
-        tensors[name] = _view(stored, formats.get(stored.info.type_id), headers[0].metadata)
+        tensors[name] = _view(stored, formats.get(stored.info.type_id), name in rotated)
     return tensors

@@ -89,7 +89,7 @@ def write_gguf(
     *,
     overwrite: bool = False,
 ) -> None:
-    """The file appears whole or not at all. `metadata` has full keys, such as llama.expert_count."""
+    """The file appears whole or not at all. `metadata` has full keys: llama.expert_count."""
     streams = {
         name: TensorStream(t.type, t.shape, [t]) if isinstance(t, Tensor) else t
         for name, t in tensors.items()

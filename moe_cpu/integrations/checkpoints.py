@@ -42,7 +42,8 @@ MODEL_TYPES = {
     "qwen4_exp": "qwen4exp",
 }
 _BLOCK = re.compile(
-    r"(?:model\.|language_model\.)*layers\.(\d+)\.(?:mlp\.|block_sparse_moe\.|feed_forward\.|(?=shared_mlp))(.*)"
+    r"(?:model\.|language_model\.)*layers\.(\d+)\."
+    r"(?:mlp\.|block_sparse_moe\.|feed_forward\.|(?=shared_mlp))(.*)"
 )
 _PARTS = {
     "gate_proj": "gate",

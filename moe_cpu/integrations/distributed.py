@@ -1,4 +1,4 @@
-"""Expert parallelism on torch.distributed: each rank runs, and so pages in, only its own experts."""
+"""Expert parallelism on torch.distributed: each rank reads only its own experts."""
 
 import zlib
 from datetime import timedelta

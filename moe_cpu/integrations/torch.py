@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from typing import ClassVar
 
 import torch
 
@@ -14,7 +15,7 @@ _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 class _Target:
     """What a module runs. An operator takes only tensors, so a compiled graph finds it by key."""
 
-    by_key: "weakref.WeakValueDictionary[int, _Target]" = weakref.WeakValueDictionary()
+    by_key: ClassVar[weakref.WeakValueDictionary[int, "_Target"]] = weakref.WeakValueDictionary()
     _keys = itertools.count()
 
     def __init__(self, runs: MoeLayer | Experts) -> None:

@@ -52,10 +52,12 @@ cdef inline floats soft_clip(floats v, float limit) noexcept nogil:
 
 
 cdef inline floats activation(Activation how, floats gate, floats up) noexcept nogil:
+    cdef floats slope
     if how.kind == SILU:
         return gate * sigmoid(gate) * up
     if how.kind == GELU:
-        return gate * sigmoid(gate * fused(gate * gate, splat(0.0713548163), splat(1.59576912))) * up
+        slope = fused(gate * gate, splat(0.0713548163), splat(1.59576912))  # of the tanh form
+        return gate * sigmoid(gate * slope) * up
     if how.kind == RELU:
         return at_least(gate, 0) * up
     if how.kind == RELU_SQUARED:
@@ -97,7 +99,9 @@ cdef void accumulate(float* total, const float* values, int count, float weight)
     cdef floats v
     cdef int i
     for i from 0 <= i < count by LANES:
-        v = fused(load_floats(values + i, count - i), splat(weight), load_floats(total + i, count - i))
+        v = fused(
+            load_floats(values + i, count - i), splat(weight), load_floats(total + i, count - i)
+        )
         store_floats(total + i, with_one_nan(v), count - i)
 
 

@@ -25,7 +25,9 @@ cdef inline Rows rows_of(const Product* p, Strip strip) noexcept nogil:
     return Rows(p.rows + strip.first * p.row_bytes, strip.step * p.row_bytes)
 
 
-cdef inline void store_strip(const Product* p, Strip strip, int token, floats totals) noexcept nogil:
+cdef inline void store_strip(
+    const Product* p, Strip strip, int token, floats totals
+) noexcept nogil:
     cdef float* out = p.out + token * p.out_stride + strip.first
     cdef floats values = with_one_nan(totals)
     cdef int lane
@@ -36,7 +38,9 @@ cdef inline void store_strip(const Product* p, Strip strip, int token, floats to
             out[lane * strip.step] = lane_of(values, lane)
 
 
-cdef inline void store_square(float* out, int step, const floats* totals, int tokens) noexcept nogil:
+cdef inline void store_square(
+    float* out, int step, const floats* totals, int tokens
+) noexcept nogil:
     """LANES successive rows of every lane, transposed back."""
     cdef words rows[LANES]
     cdef int lane
@@ -60,7 +64,9 @@ cdef void strips_in_registers(const Product* p, Strip first, int run) noexcept n
             out = p.out + (token + t) * p.out_stride + first.first
             if run < LANES:
                 for row in range(run):
-                    store_strip(p, Strip(first.first + row, first.step), token + t, totals[row * tokens + t])
+                    store_strip(
+                        p, Strip(first.first + row, first.step), token + t, totals[row * tokens + t]
+                    )
                 continue
             for square in range((run + LANES - 1) // LANES):
                 row = min(square * LANES, run - LANES)
@@ -145,7 +151,8 @@ cdef inline void tile_span(
     for t in range(tokens):
         for s in range(2):
             updated[s] = add_span(
-                how, totals[2 * t + s], sums[2 * t + s], x[t] + done + how.length, scales[s], minimums[s]
+                how, totals[2 * t + s], sums[2 * t + s], x[t] + done + how.length,
+                scales[s], minimums[s],
             )
         totals[2 * t], totals[2 * t + 1] = updated[0], updated[1]
 
@@ -156,7 +163,8 @@ cdef inline void tile(
     cdef const uint32_t* tile_x[TILE_TOKENS]
     cdef const words* spans = part.spans
     cdef const uint8_t* upcoming = part.upcoming
-    cdef size_t done = part.done, advance = part.bytes_per_span, stream_bytes = part.stream_bytes, line
+    cdef size_t done = part.done, line
+    cdef size_t advance = part.bytes_per_span, stream_bytes = part.stream_bytes
     cdef int i
     for i in range(tokens):
         tile_x[i] = x[i]
@@ -185,13 +193,13 @@ cdef inline void tiles(Arithmetic how, const Product* p, Slice* part, floats* ou
         size = (p.tokens - token) // left
         if size == 1:
             tile(how, 1, part, p.x + token, out + 2 * token)
-        elif size == 2 and TILE_TOKENS > 2:
+        elif TILE_TOKENS > 2 and size == 2:
             tile(how, 2, part, p.x + token, out + 2 * token)
-        elif size == 3 and TILE_TOKENS > 3:
+        elif TILE_TOKENS > 3 and size == 3:
             tile(how, 3, part, p.x + token, out + 2 * token)
-        elif size == 4 and TILE_TOKENS > 4:
+        elif TILE_TOKENS > 4 and size == 4:
             tile(how, 4, part, p.x + token, out + 2 * token)
-        elif size == 5 and TILE_TOKENS > 5:
+        elif TILE_TOKENS > 5 and size == 5:
             tile(how, 5, part, p.x + token, out + 2 * token)
         else:
             tile(how, TILE_TOKENS, part, p.x + token, out + 2 * token)

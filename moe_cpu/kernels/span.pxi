@@ -171,7 +171,8 @@ cdef inline void add_waiting_span(Sink sink) noexcept nogil:
     cdef int t
     for t in range(sink.tokens):
         state.totals[t] = add_span(
-            sink.arithmetic, state.totals[t], state.sums[t], state.fields[t], state.scale, state.minimum
+            sink.arithmetic, state.totals[t], state.sums[t], state.fields[t],
+            state.scale, state.minimum,
         )
 
 
@@ -245,7 +246,8 @@ cdef inline void decode_blocks(
             state.totals[t], state.sums[t], state.fields[t] = splat(0), splat_word(0), &NO_FIELDS[0]
         for _ in range(call.blocks):
             state.unfetched, state.unfetched_count = rows, LANES
-            if tokens and coding.block_bytes <= 64 and <int>(<size_t>rows.start & 63) < coding.block_bytes:
+            # A small block prefetches when it enters a line; a large one does so as it emits.
+            if tokens and <int>(<size_t>rows.start & 63) < coding.block_bytes <= 64:
                 prefetch_lanes(sink, LANES)
             decode(rows, sink)
             rows.stride = <size_t>opaque(<uint8_t*>rows.stride)

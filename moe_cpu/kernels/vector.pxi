@@ -32,9 +32,10 @@ cdef extern from * nogil:
 
     floats fused(floats, floats, floats)
     floats low_half(words)
-    floats high_half(words)
     # A float16 from each of LANES rows.
     floats load_halves(const uint8_t*, size_t stride)
+    # Eight float16 from each of LANES rows.
+    void transpose_halves(const uint8_t*, size_t stride, floats* out)
     # By the low four bits of each byte of `index`, whose top bit must be clear.
     words lookup(const uint8_t* table, words index)
     # The other three bytes of each word become zero.
@@ -62,6 +63,10 @@ cdef inline floats select_floats(words mask, floats chosen, floats other) noexce
 
 cdef inline words larger(words a, words b) noexcept nogil:
     return select(words_above(a, b), a, b)
+
+
+cdef inline floats high_half(words v) noexcept nogil:
+    return low_half(v >> 16)
 
 
 cdef inline floats with_one_nan(floats v) noexcept nogil:

@@ -123,10 +123,7 @@ class ExpertPool:
         """In a forked child, which has none of the threads and may hold any of their locks."""
         self._finalizer.detach()
         self._forked = True
-        while self._threads.pending:
-            future = self._threads.pending.pop()
-            if not future.done():
-                future.set_exception(RuntimeError("this job stayed in the parent of a fork"))
+        self._threads.fail_pending()
 
 
 def default_pool() -> ExpertPool:

@@ -144,7 +144,9 @@ cdef class Engine:
         cdef Reading reading = Reading(&plan.operands.routed, &experts[0], 0)
         with nogil:
             PyThread_acquire_lock(self.leader.turn, WAIT_LOCK)
-            run_stage(&self.leader.team, NULL, read_parts, &reading, 3 * PARTS * experts.shape[0], 1)
+            run_stage(
+                &self.leader.team, NULL, read_parts, &reading, 3 * PARTS * experts.shape[0], 1
+            )
             PyThread_release_lock(self.leader.turn)
         return reading.checksum
 

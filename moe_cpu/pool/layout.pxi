@@ -4,7 +4,7 @@ cdef enum:
     SEAT_FLOATS = 1 << 14  # for each of gate and up
     MAX_INPUTS = 6
     PARTIAL_BYTES_PER_THREAD = 2 << 20
-    MAX_PARTIAL_BYTES = 128 << 20
+    MOST_PARTIAL_SHARES = 64
 
 # The window's tokens, prepared for one family of formats.
 ctypedef struct Input:
@@ -122,12 +122,15 @@ cdef size_t lay_out(Work* work, const Team* team, char* start) noexcept nogil:
     work.expert_slots = <int*>take(&arena, 4 * experts)
     work.slot_token = <int*>take(&arena, 4 * slots)
     work.slot_weight = <float*>take(&arena, 4 * slots)
-    work.batches = <Batch*>take(&arena, sizeof(Batch) * (min(routed, experts) + slots // MAX_BATCH + 1))
+    work.batches = <Batch*>take(
+        &arena, sizeof(Batch) * (min(routed, experts) + slots // MAX_BATCH + 1)
+    )
     work.hidden = <uint32_t*>take(
-        &arena, 4 * (routed * hidden_stride(&operands.routed) + tokens * hidden_stride(&operands.shared))
+        &arena,
+        4 * (routed * hidden_stride(&operands.routed) + tokens * hidden_stride(&operands.shared)),
     )
     work.partials = NULL
-    if partial_bytes <= min(<size_t>team.threads * PARTIAL_BYTES_PER_THREAD, <size_t>MAX_PARTIAL_BYTES):
+    if partial_bytes <= <size_t>min(team.threads, MOST_PARTIAL_SHARES) * PARTIAL_BYTES_PER_THREAD:
         work.partials = <float*>take(&arena, partial_bytes)
     return arena.used
 
@@ -173,4 +176,6 @@ cdef void group_by_expert(Work* work) noexcept nogil:
         add_batches(work, &operands.shared, 0, used, work.tokens, hidden)
         for token in range(work.tokens):
             work.slot_token[used + token] = token
-            work.slot_weight[used + token] = work.shared_weights[token] if operands.shared_gate.data else 1
+            work.slot_weight[used + token] = (
+                work.shared_weights[token] if operands.shared_gate.data else 1
+            )

@@ -3,7 +3,9 @@ cdef enum:
     PARTIALS = 8  # independent chains, in an order that no ISA changes
 
 
-cdef void softmax(const Kernels* kernels, const float* values, float* out, int count) noexcept nogil:
+cdef void softmax(
+    const Kernels* kernels, const float* values, float* out, int count
+) noexcept nogil:
     cdef float partial[PARTIALS]
     cdef float peak = -INFINITY, total = 0
     cdef int block, i, whole = count - count % PARTIALS
@@ -80,7 +82,9 @@ cdef void select_experts(
     elif how.gating == SOFTMAX_OF_CHOSEN:
         scores = logits
     else:
-        kernels.score(SIGMOID if how.gating == SIGMOID_GATE else SQRT_SOFTPLUS, logits, 0, scores, experts)
+        kernels.score(
+            SIGMOID if how.gating == SIGMOID_GATE else SQRT_SOFTPLUS, logits, 0, scores, experts
+        )
     memcpy(ranking, logits if how.on_logits else scores, 4 * <size_t>experts)
     if how.bias:
         kernels.scale_and_shift(ranking, experts, 1, how.bias)

@@ -63,7 +63,9 @@ cdef void run(
     lap(leader, stage)
 
 
-cdef void count_rows(Leader* leader, const Work* work, const Matrix* matrix, int tokens) noexcept nogil:
+cdef void count_rows(
+    Leader* leader, const Work* work, const Matrix* matrix, int tokens
+) noexcept nogil:
     if matrix.data == NULL:
         return
     leader.counts.bytes_read += matrix.rows * matrix.row_bytes
@@ -81,7 +83,7 @@ cdef int64_t number_units(Work* work, bint is_down) noexcept nogil:
     cdef int index
     for index in range(work.batch_count):
         batch = work.batches + index
-        width = batch.bank.down.width if is_down else <int64_t>batch.bank.up.width + batch.bank.gate.width
+        width = batch.bank.down.width if is_down else batch.bank.up.width + batch.bank.gate.width
         batch.first_unit = units
         batch.piece_units = PIECE * width * (batch.tokens + UNPACK_COST)
         units += batch.piece_units * pieces(rows_in_stage(batch, is_down), PIECE)
@@ -96,12 +98,12 @@ cdef void run_dense(Leader* leader, Work* work) noexcept nogil:
         count_rows(leader, work, matrix, tokens)
         if gates_shared_expert(work):
             count_rows(leader, work, &work.operands.shared_gate, tokens)
-    run(
-        leader, work, PROJECT, project_tokens, <int64_t>batches * dense_units(work),
-        pieces(LEAST_CLAIM_UNITS, <int64_t>dense_piece(work) * matrix.width * (tokens + UNPACK_COST)),
-    )
+    cdef int64_t piece_cost = <int64_t>dense_piece(work) * matrix.width * (tokens + UNPACK_COST)
+    cdef int64_t least = pieces(LEAST_CLAIM_UNITS, piece_cost)
+    run(leader, work, PROJECT, project_tokens, <int64_t>batches * dense_units(work), least)
     if work.operands.selection.top_k:
-        run(leader, work, ROUTE, route_tokens, work.tokens, pieces(LEAST_CLAIM_VALUES // 4, matrix.rows))
+        least = pieces(LEAST_CLAIM_VALUES // 4, matrix.rows)
+        run(leader, work, ROUTE, route_tokens, work.tokens, least)
 
 
 cdef void run_experts(Leader* leader, Work* work) noexcept nogil:
@@ -122,7 +124,9 @@ cdef void run_experts(Leader* leader, Work* work) noexcept nogil:
     if work.partials:
         run(leader, work, DOWN, down, number_units(work, True), LEAST_CLAIM_UNITS)
         least = max(  # one long stretch of each slot for every thread
-            pieces(LEAST_CLAIM_VALUES, PIECE * slots), pieces(work.width, PIECE * leader.team.threads)
+            pieces(
+                LEAST_CLAIM_VALUES, PIECE * slots), pieces(work.width, PIECE * leader.team.threads
+            )
         )
     run(leader, work, SUM if work.partials else DOWN, sum_experts, pieces(work.width, PIECE), least)
 
@@ -150,6 +154,7 @@ cdef bint reserve(Leader* leader, Work* work) noexcept nogil:
 cdef bint run_window(Leader* leader, Work* work, OpenMp openmp) noexcept nogil:
     """False, with nothing written, if the scratch memory cannot be had."""
     cdef fenv_t callers
+    cdef int64_t least_tokens = pieces(LEAST_CLAIM_VALUES, work.width)
     PyThread_acquire_lock(leader.turn, WAIT_LOCK)
     cdef bint reserved = reserve(leader, work)
     if reserved:
@@ -160,7 +165,7 @@ cdef bint run_window(Leader* leader, Work* work, OpenMp openmp) noexcept nogil:
         leader.counts.windows += 1
         leader.counts.tokens += work.tokens
         leader.clock = now_ns()
-        run(leader, work, PREPARE, prepare_tokens, work.tokens, pieces(LEAST_CLAIM_VALUES, work.width))
+        run(leader, work, PREPARE, prepare_tokens, work.tokens, least_tokens)
         if work.operands.projection.data:
             run_dense(leader, work)
         if work.operands.routed.down.data and work.out:

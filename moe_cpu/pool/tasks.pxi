@@ -100,7 +100,8 @@ cdef void route_tokens(void* context, int64_t begin, int64_t end, int seat) noex
     for token in range(begin, end):
         select_experts(
             work.kernels, &work.operands.selection, work.projected + token * experts, experts,
-            seat_scratch(work, seat), work.ids + token * work.top_k, work.weights + token * work.top_k,
+            seat_scratch(work, seat),
+            work.ids + token * work.top_k, work.weights + token * work.top_k,
         )
     if gates_shared_expert(work):
         work.kernels.score(
@@ -132,7 +133,9 @@ cdef void gate_up_rows(
     cdef float* gate = seat + SEAT_FLOATS if bank.gate.data else NULL
     cdef const uint8_t* next_rows = NULL
     if gate:
-        project_slots(work, batch, &bank.gate, row, count, gate, row_address(&bank.up, batch.expert, row))
+        project_slots(
+            work, batch, &bank.gate, row, count, gate, row_address(&bank.up, batch.expert, row)
+        )
         if row + count < bank.up.rows:
             next_rows = row_address(&bank.gate, batch.expert, row + count)
         elif batch + 1 < work.batches + work.batch_count and batch[1].bank == bank:
@@ -146,7 +149,8 @@ cdef void gate_up_rows(
 
 
 cdef void project_hidden(
-    const Work* work, const Batch* batch, int row, int count, float* out, size_t out_stride, int next_row
+    const Work* work, const Batch* batch, int row, int count,
+    float* out, size_t out_stride, int next_row,
 ) noexcept nogil:
     """The caller goes on at `next_row` of the next batch."""
     cdef const uint32_t* x[MAX_BATCH]
@@ -157,7 +161,10 @@ cdef void project_hidden(
         x[t] = batch.hidden + t * stride
     if next_row >= 0 and batch + 1 < work.batches + work.batch_count:
         next_rows = row_address(&batch[1].bank.down, batch[1].expert, next_row)
-    project(work, &batch.bank.down, batch.expert, row, count, x, batch.tokens, out, out_stride, next_rows)
+    project(
+        work, &batch.bank.down, batch.expert, row, count,
+        x, batch.tokens, out, out_stride, next_rows,
+    )
 
 
 cdef inline float* partials_of(const Work* work, const Batch* batch) noexcept nogil:
@@ -191,7 +198,9 @@ cdef inline void for_claimed_rows(
     while index < work.batch_count and work.batches[index].first_unit < end:
         batch = work.batches + index
         row = pieces(max(0, begin - batch.first_unit), batch.piece_units) * PIECE
-        end_row = min(pieces(end - batch.first_unit, batch.piece_units) * PIECE, rows_in_stage(batch, is_down))
+        end_row = min(
+            pieces(end - batch.first_unit, batch.piece_units) * PIECE, rows_in_stage(batch, is_down)
+        )
         while row < end_row:
             count = min(end_row - row, rows_per_pass(batch.tokens))
             if is_down:

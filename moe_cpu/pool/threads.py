@@ -16,7 +16,7 @@ class Threads:
 
     def __init__(self, count: int, nt_guard: int, spin_us: int) -> None:
         self.engine = Engine(count, nt_guard, spin_us)
-        self.pending: set[Future[Any]] = set()
+        self._pending: set[Future[Any]] = set()
         # Several, so that a future's callback may wait for another future.
         self._finishers = ThreadPoolExecutor(4, "moe_cpu-future")
         self._running: list[threading.Thread] = []
@@ -45,13 +45,19 @@ class Threads:
             except Exception as error:
                 future.set_exception(error)
             finally:
-                self.pending.discard(future)
+                self._pending.discard(future)
 
         if not self.engine.enqueue(windows):
             raise ValueError(CLOSED)
-        self.pending.add(future)
+        self._pending.add(future)
         self._finishers.submit(finish)
         return future
+
+    def fail_pending(self) -> None:
+        """In a forked child, where nobody will finish the futures or release their locks."""
+        for future in self._pending:
+            Future.__init__(future)
+            future.set_exception(RuntimeError("this job stayed in the parent of a fork"))
 
     def close(self) -> None:
         """Returns once the submitted work is done and the threads have ended."""

@@ -82,9 +82,12 @@ LINEAR_ATTENTION = LATENT_ATTENTION | {
     "attention.head_count_kv": [1, 0, 1, 0],
     "kda.gate_lower_bound": -5.0,
 }
-_PLAIN = """afmoe bailingmoe bailingmoe2 clover_moe dbrx deepseek deepseek2-ocr dots1 ernie4_5-moe exaone-moe glm4moe gpt-oss
-granite granitemoe hunyuan-moe hy_v3 k2-horizon laguna llada-moe llama llama-embed llama4 mellum minicpm minimax-01 minimax-m2 minimax-m3 mistral3
-olmoe phimoe qwen2moe qwen35moe qwen3moe qwen3next qwen3vlmoe rnd1"""
+_PLAIN = """
+    afmoe bailingmoe bailingmoe2 clover_moe dbrx deepseek deepseek2-ocr dots1 ernie4_5-moe
+    exaone-moe glm4moe gpt-oss granite granitemoe hunyuan-moe hy_v3 k2-horizon laguna llada-moe
+    llama llama-embed llama4 mellum minicpm minimax-01 minimax-m2 minimax-m3 mistral3 olmoe
+    phimoe qwen2moe qwen35moe qwen3moe qwen3next qwen3vlmoe rnd1
+"""
 # What each architecture needs beyond KEYS.
 VERIFIED = {
     **{name: {} for name in _PLAIN.split()},

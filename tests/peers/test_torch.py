@@ -4,7 +4,9 @@ import tracemalloc
 import numpy as np
 import pytest
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
+
+import torch
 
 import moe_cpu
 from moe_cpu.integrations.torch import MoeModule
@@ -92,8 +94,12 @@ def test_calls_run_on_torchs_threads_with_the_same_bits_and_survive_a_fork():
             for _ in range(20):
                 torch.ones(300, 300) @ torch.ones(300, 300)
                 future = experts.submit(*inputs)
-                assert same_bits(experts(*inputs), expected) and same_bits(future.result(), expected)
+                assert same_bits(experts(*inputs), expected)
+                assert same_bits(future.result(), expected)
         if os.fork() == 0:
+            import signal
+            signal.alarm(60)
+            torch.ones(300, 300) @ torch.ones(300, 300)
             os._exit(not same_bits(experts(*inputs), expected))
         assert os.wait()[1] == 0
     """)

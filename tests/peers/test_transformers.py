@@ -6,10 +6,12 @@ import re
 import numpy as np
 import pytest
 
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
+pytest.importorskip("torch")
+pytest.importorskip("transformers")
 
 import safetensors.torch
+import torch
+import transformers
 
 import moe_cpu
 from moe_cpu import ModelError, reference

@@ -87,7 +87,9 @@ cdef inline void decode_iq2_xs(Rows rows, Sink sink) noexcept nogil:
         for span in range(2):
             for j in range(2):
                 entry = gather(IQ2_XS_GRID, packed + 2 * group + span, j, 2)
-                eight_codes(IQ2_CODES, entry, spread_signs(signs[group], 2 * j + span), codes + 2 * j)
+                eight_codes(
+                    IQ2_CODES, entry, spread_signs(signs[group], 2 * j + span), codes + 2 * j
+                )
             emit(sink, codes, scale * odd_factor(scales, 4 * span, 4))
 
 
@@ -100,7 +102,9 @@ cdef inline void decode_iq2_s(Rows rows, Sink sink) noexcept nogil:
     cdef int group, span, j
     load_words(rows, 2, 20, packed)
     for group in range(8):
-        widen_indices(packed[group], packed[16 + group // 4] >> 8 * (group % 4), 2, 2, indices + 2 * group)
+        widen_indices(
+            packed[group], packed[16 + group // 4] >> 8 * (group % 4), 2, 2, indices + 2 * group
+        )
     store_now(indices)
     for group in range(8):
         scales = packed[18 + group // 4] >> 8 * (group % 4)
@@ -149,7 +153,9 @@ cdef inline void decode_iq3_s(Rows rows, Sink sink) noexcept nogil:
         emit(sink, codes, scale * odd_factor(scales >> 4 * span, 0, 4))
 
 
-cdef inline void load_iq1(Rows rows, int offset, int spacing, words* high, words* indices) noexcept nogil:
+cdef inline void load_iq1(
+    Rows rows, int offset, int spacing, words* high, words* indices
+) noexcept nogil:
     """`high` gets 16 bits for each group: the indices' top bits, and more."""
     cdef words packed[12]
     cdef int group
@@ -193,5 +199,7 @@ cdef inline void decode_iq1_m(Rows rows, Sink sink) noexcept nogil:
         for span in range(2):
             for j in range(2 * span, 2 * span + 2):
                 entry = wide_entry(IQ1_GRID, indices + 2 * group, j)
-                eight_codes(IQ1_CODES, entry, shift_signed(high[group] << (28 - 4 * j), 31), codes + 2 * j)
+                eight_codes(
+                    IQ1_CODES, entry, shift_signed(high[group] << (28 - 4 * j), 31), codes + 2 * j
+                )
             emit(sink, codes + 4 * span, scale * odd_factor(scales, 3 * span, 3))

@@ -19,7 +19,9 @@ cdef inline void decode_q2_k(Rows rows, Sink sink) noexcept nogil:
         for span in range(8):
             plane = span // 2  # odd ones stay in place, as four times their codes
             for k in range(4):
-                codes[k] = bits(packed[4 * (span % 2) + k], plane // 2 * 4, 0x03030303 << plane % 2 * 2)
+                codes[k] = bits(
+                    packed[4 * (span % 2) + k], plane // 2 * 4, 0x03030303 << plane % 2 * 2
+                )
             split_nibbles(pairs.w + 2 * half + span // 4, 1, factors)
             emit_with_minimum(
                 sink,

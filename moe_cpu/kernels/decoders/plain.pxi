@@ -9,24 +9,23 @@ cdef inline void decode_f32(Rows rows, Sink sink) noexcept nogil:
         emit(sink, values, splat(1))
 
 
-cdef inline void decode_16_bit(Rows rows, Sink sink, bint is_brain) noexcept nogil:
+cdef inline void decode_f16(Rows rows, Sink sink) noexcept nogil:
+    cdef floats values[8]
+    cdef int span
+    for span in range(2):
+        transpose_halves(rows.start + 16 * span, rows.stride, values)
+        emit(sink, <words*>values, splat(1))
+
+
+cdef inline void decode_bf16(Rows rows, Sink sink) noexcept nogil:
     cdef words pairs[4]
     cdef words values[8]
     cdef int span, k
     for span in range(2):
         load_words(rows, 16 * span, 4, pairs)
         for k in range(4):
-            values[2 * k] = pairs[k] << 16 if is_brain else as_words(low_half(pairs[k]))
-            values[2 * k + 1] = pairs[k] & 0xFFFF0000U if is_brain else as_words(high_half(pairs[k]))
+            values[2 * k], values[2 * k + 1] = pairs[k] << 16, pairs[k] & 0xFFFF0000U
         emit(sink, values, splat(1))
-
-
-cdef inline void decode_f16(Rows rows, Sink sink) noexcept nogil:
-    decode_16_bit(rows, sink, False)
-
-
-cdef inline void decode_bf16(Rows rows, Sink sink) noexcept nogil:
-    decode_16_bit(rows, sink, True)
 
 
 cdef inline void decode_q1_0(Rows rows, Sink sink) noexcept nogil:

@@ -8,11 +8,6 @@ enum { TILE_TOKENS = 6, SIGN_FLIP = 0 };
 
 OP floats fused(floats a, floats b, floats c) { return vfmaq_f32(c, a, b); }
 OP floats low_half(words v) { return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(v))); }
-OP floats high_half(words v) { return low_half(v >> 16); }
-OP floats load_halves(const uint8_t *p, size_t stride) {
-    words v = {read_half(p), read_half(p + stride), read_half(p + 2 * stride), read_half(p + 3 * stride)};
-    return low_half(v);
-}
 OP words lookup(const uint8_t *table, words index) {
     return (words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)index & 15);
 }
@@ -40,3 +35,5 @@ OP words dot4(int mode, words sum, words codes, const uint32_t *x, int k) {
     default: return (words)vdotq_laneq_s32(s, w, four, 3);
     }
 }
+
+#include "four_halves.h"

@@ -19,13 +19,6 @@ CALLED floats low_half(words v) {
     return (floats)((words)((floats)magnitude * 0x1p112f) | (special & 0x7F800000) | (v & 0x8000) << 16);
 }
 
-OP floats high_half(words v) { return low_half(v >> 16); }
-
-CALLED floats load_halves(const uint8_t *p, size_t stride) {
-    words v = {read_half(p), read_half(p + stride), read_half(p + 2 * stride), read_half(p + 3 * stride)};
-    return low_half(v);
-}
-
 CALLED words lookup(const uint8_t *table, words index) {
     bytes found = (bytes)index & 15;
     for (int i = 0; i < 4 * LANES; i++) found[i] = table[found[i]];
@@ -47,3 +40,5 @@ OP words dot4(int mode, words sum, words codes, const uint32_t *x, int k) {
     shorts odd = (shorts)(codes >> 8 & 0x00FF00FF) * ((shorts)a >> 8);
     return sum + add_halves(even) + add_halves(odd);
 }
+
+#include "four_halves.h"

@@ -3,9 +3,12 @@
 
 #include "vector.h"
 
+/* `raw` holds a word for each lane, and `narrow` a float16. */
 #if LANES == 16
 #define X86(name) _mm512_##name
+#define NARROW_X86(name) _mm256_##name
 typedef __m512i raw;
+typedef __m256i narrow;
 OP raw repeat_16_bytes(__m128i v) { return _mm512_broadcast_i32x4(v); }
 OP raw load_every_fourth_row(const uint8_t *p, size_t stride) {
     raw v = _mm512_castsi128_si512(_mm_loadu_si128((const void *)p));
@@ -13,31 +16,48 @@ OP raw load_every_fourth_row(const uint8_t *p, size_t stride) {
     v = _mm512_inserti32x4(v, _mm_loadu_si128((const void *)(p + 8 * stride)), 2);
     return _mm512_inserti32x4(v, _mm_loadu_si128((const void *)(p + 12 * stride)), 3);
 }
-OP floats low_half(words v) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((raw)v)); }
-OP floats high_half(words v) { return low_half(v >> 16); }
-OP floats join_halves(const __m128i *h) { return _mm512_cvtph_ps(_mm256_set_m128i(h[1], h[0])); }
+OP narrow join_eights(const __m128i *eights) { return _mm256_set_m128i(eights[1], eights[0]); }
+OP narrow low_halves(words v) { return _mm512_cvtepi32_epi16((raw)v); }
 #else
 #define X86(name) _mm256_##name
+#define NARROW_X86(name) _mm_##name
 typedef __m256i raw;
+typedef __m128i narrow;
 OP raw repeat_16_bytes(__m128i v) { return _mm256_broadcastsi128_si256(v); }
 OP raw load_every_fourth_row(const uint8_t *p, size_t stride) {
     return _mm256_loadu2_m128i((const void *)(p + 4 * stride), (const void *)p);
 }
-OP raw sort_halves(words v) {
-    raw order = repeat_16_bytes(_mm_set_epi64x(0x0F0E0B0A07060302, 0x0D0C090805040100));
-    return _mm256_permute4x64_epi64(_mm256_shuffle_epi8((raw)v, order), 0xD8);
+OP narrow join_eights(const __m128i *eights) { return eights[0]; }
+OP narrow low_halves(words v) {
+    raw halves = _mm256_shuffle_epi8((raw)v, _mm256_set1_epi64x(0x0D0C090805040100));
+    return _mm256_castsi256_si128(_mm256_permute4x64_epi64(halves, 8));
 }
-OP floats low_half(words v) { return _mm256_cvtph_ps(_mm256_castsi256_si128(sort_halves(v))); }
-OP floats high_half(words v) { return _mm256_cvtph_ps(_mm256_extracti128_si256(sort_halves(v), 1)); }
-OP floats join_halves(const __m128i *h) { return _mm256_cvtph_ps(h[0]); }
 #endif
 
 OP floats fused(floats a, floats b, floats c) { return X86(fmadd_ps)(a, b, c); }
+OP floats low_half(words v) { return X86(cvtph_ps)(low_halves(v)); }
 
 OP floats load_halves(const uint8_t *p, size_t stride) {
     uint16_t __attribute__((vector_size(16))) halves[LANES / 8] = {0};
     for (int lane = 0; lane < LANES; lane++) halves[lane / 8][lane % 8] = read_half(p + lane * stride);
-    return join_halves((const __m128i *)halves);
+    return X86(cvtph_ps)(join_eights((const __m128i *)halves));
+}
+
+/* Three rounds of interleaving transpose 8 x 8 halves. */
+OP void transpose_halves(const uint8_t *p, size_t stride, floats *out) {
+    narrow v[4][8];
+    for (int i = 0; i < 8; i++) {
+        __m128i eights[LANES / 8];
+        for (int j = 0; j < LANES / 8; j++)
+            eights[j] = _mm_loadu_si128((const void *)(p + (i + 8 * j) * stride));
+        v[0][i] = join_eights(eights);
+    }
+    for (int round = 0; round < 3; round++)
+        for (int i = 0; i < 4; i++) {
+            v[round + 1][2 * i] = NARROW_X86(unpacklo_epi16)(v[round][i], v[round][i + 4]);
+            v[round + 1][2 * i + 1] = NARROW_X86(unpackhi_epi16)(v[round][i], v[round][i + 4]);
+        }
+    for (int i = 0; i < 8; i++) out[i] = X86(cvtph_ps)(v[3][i]);
 }
 
 OP words lookup(const uint8_t *table, words index) {

@@ -1,0 +1,12 @@
+/* For ISAs of four lanes: float16 loads, built on their transpose and low_half. */
+OP floats load_halves(const uint8_t *p, size_t stride) {
+    words v = {0};
+    for (int lane = 0; lane < LANES; lane++) v[lane] = read_half(p + lane * stride);
+    return low_half(v);
+}
+
+OP void transpose_halves(const uint8_t *p, size_t stride, floats *out) {
+    words pairs[4];
+    transpose(p, stride, pairs);
+    for (int i = 0; i < 8; i++) out[i] = low_half(pairs[i / 2] >> 16 * (i % 2));
+}
