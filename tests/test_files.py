@@ -159,6 +159,7 @@ def one_key(kind, data):
     return b"GGUF" + struct.pack("<IQQ", 3, 0, 1) + text("key") + struct.pack("<I", kind) + data
 
 
+MANY_BLOCKS = [(f"blk.{index}.x", (8,), 0, 0) for index in range(5000)]
 NOT_MODELS = {
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n",
     "HTML page": b"\n<!DOCTYPE html><html></html>",
@@ -182,7 +183,7 @@ NOT_MODELS = {
     "overlaps": gguf_header({}, [("a", (16,), 0, 0), ("b", (8,), 0, 32)]) + bytes(96),
     "appears twice": gguf_header({}, [("a", (8,), 0, 0), ("a", (8,), 0, 32)]) + bytes(64),
     "alignment is 0": gguf_header({"general.alignment": 0}, []),
-    "blocks, past the limit": gguf_header({}, [(f"blk.{i}.x", (8,), 0, 0) for i in range(5000)])
+    "blocks, past the limit": gguf_header({}, MANY_BLOCKS)
     + bytes(32),
     "split.count": gguf_header({"split.count": 2**31}, []),
 }

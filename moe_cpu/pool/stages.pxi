@@ -124,9 +124,8 @@ cdef void run_experts(Leader* leader, Work* work) noexcept nogil:
     if work.partials:
         run(leader, work, DOWN, down, number_units(work, True), LEAST_CLAIM_UNITS)
         least = max(  # one long stretch of each slot for every thread
-            pieces(
-                LEAST_CLAIM_VALUES, PIECE * slots), pieces(work.width, PIECE * leader.team.threads
-            )
+            pieces(LEAST_CLAIM_VALUES, PIECE * slots),
+            pieces(work.width, PIECE * leader.team.threads),
         )
     run(leader, work, SUM if work.partials else DOWN, sum_experts, pieces(work.width, PIECE), least)
 
