@@ -11,7 +11,7 @@ import numpy as np
 import moe_cpu
 from moe_cpu import synthetic
 from moe_cpu.bench import ggml
-from moe_cpu.bench.plot import plot_lines
+from moe_cpu.bench.plot import plot_times
 from moe_cpu.bench.race import UNCACHED_BYTES, best_peer, in_turn, peers, race, roof
 from moe_cpu.formats import FORMATS
 
@@ -69,5 +69,5 @@ for name in arguments.shapes:
                 f"| {name} | {type_name} |", " | ".join(map(cell, times.values())), "|", flush=True
             )
 if arguments.plot:
-    series = {n: {t: 1e3 * s[n] for t, s in times.items()} for n in times[arguments.tokens[0]]}
-    plot_lines(arguments.plot, series, "tokens", f"{type_name} at the shape of {name}")
+    series = {n: {t: s[n] for t, s in times.items()} for n in times[arguments.tokens[0]]}
+    plot_times(arguments.plot, series, "tokens", f"{type_name} at the shape of {name}")

@@ -155,7 +155,7 @@ def test_verify_fails_on_other_routing_or_values_than_float64s(model, report, mo
 
 def test_bench_ends_with_the_best_settings(model, report, capsys, monkeypatch):
     monkeypatch.setattr("moe_cpu.bench.race.PAUSE_SECONDS", 0)
-    times = report("bench", model, "--rounds", 1)["by_tokens_per_expert"][0]["seconds"]
+    times = report("bench", model, "--rounds", 1)["seconds_by_tokens_per_expert"]
     assert {"roof", "portable tile", "portable registers"} <= set(times)
     monkeypatch.setitem(synthetic.SHAPES, "flash-next", SMALL)
     assert main(["bench", "--rounds", "1"]) == 0
@@ -163,11 +163,9 @@ def test_bench_ends_with_the_best_settings(model, report, capsys, monkeypatch):
 
 
 def test_the_best_settings_follow_the_times():
-    rows = [
-        {"tokens_per_expert": n, "seconds": {"avx2 registers": n, "avx2 tile": 2 + n / 4}}
-        for n in (1, 2, 3, 4)
-    ]
-    assert bench._best_guard("avx2", rows) == 2
+    tile = {1: 2.0, 2: 2.5, 3: 2.9, 4: 4.5}
+    assert bench._best_guard({1: 1.0, 2: 2.0, 3: 3.0, 4: 4.0}, tile) == 2
+    assert bench._best_guard({1: 3.0, 2: 2.0}, tile) == 0
     assert bench._best_threads({"1": 2.0, "2": 1.01, "4": 1.0}) == 2
 
 

@@ -21,13 +21,20 @@ def table(name, heading):
 
 
 def test_models_md_lists_the_architectures():
-    listed = {name: row[1] == "experts only" for name, row in table("models.md", "Architectures").items()}
+    listed = {
+        name: row[1] == "experts only" for name, row in table("models.md", "Architectures").items()
+    }
     assert listed == {name: bool(row.experts_only) for name, row in moe_cpu.ARCHITECTURES.items()}
 
 
 def test_models_md_lists_the_formats():
     assert table("models.md", "Formats") == {
-        name: [str(type_id), str(weights), f"{8 * size / weights:.3g}", "yes" if name in QUANTIZERS else "no"]
+        name: [
+            str(type_id),
+            str(weights),
+            f"{8 * size / weights:.3g}",
+            "yes" if name in QUANTIZERS else "no",
+        ]
         for name, type_id, weights, size in map(FORMATS.get, moe_cpu.supported_types())
     }
 

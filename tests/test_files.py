@@ -183,8 +183,7 @@ NOT_MODELS = {
     "overlaps": gguf_header({}, [("a", (16,), 0, 0), ("b", (8,), 0, 32)]) + bytes(96),
     "appears twice": gguf_header({}, [("a", (8,), 0, 0), ("a", (8,), 0, 32)]) + bytes(64),
     "alignment is 0": gguf_header({"general.alignment": 0}, []),
-    "blocks, past the limit": gguf_header({}, MANY_BLOCKS)
-    + bytes(32),
+    "blocks, past the limit": gguf_header({}, MANY_BLOCKS) + bytes(32),
     "split.count": gguf_header({"split.count": 2**31}, []),
 }
 

@@ -55,13 +55,14 @@ def chosen_layers(model: Model, index: int | None) -> list[int]:
     return list(model.layers) if index is None else [index]
 
 
-def top_k(model: Model, index: int) -> int:
-    """Also for layers whose routing cannot be run here."""
+def layer_shape(model: Model, index: int) -> synthetic.Shape:
+    """With a plausible top k for layers whose routing cannot be run here."""
     layer = model.layers[index]
+    experts = layer.experts
     declared = model.metadata.get(f"{model.architecture}.expert_used_count")
-    if layer.router:
-        return layer.router.top_k
-    return min(declared if type(declared) is int and declared > 0 else 2, layer.experts.count)
+    guess = min(declared if type(declared) is int and declared > 0 else 2, experts.count)
+    top_k = layer.router.top_k if layer.router else guess
+    return synthetic.Shape(experts.hidden, experts.width, experts.count, top_k)
 
 
 def finite(value: float) -> float | None:

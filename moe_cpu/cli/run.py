@@ -15,10 +15,10 @@ from moe_cpu.cli.common import (
     chosen_layers,
     figure,
     finite,
+    layer_shape,
     moe_model,
     positive,
     table,
-    top_k,
 )
 from moe_cpu.files.writer import check_target, whole_file
 from moe_cpu.layer import MoeLayer
@@ -40,14 +40,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", type=Path, help="where to save the layer's output, as .npy")
 
 
-def _random_routing(
-    model: Model, index: int, tokens: int, rng: np.random.Generator
-) -> tuple[Floats, Ids, Floats]:
-    experts = model.layers[index].experts
-    shape = synthetic.Shape(experts.hidden, experts.width, experts.count, top_k(model, index))
-    return synthetic.random_routing(rng, tokens, shape)
-
-
 def _speed(model: Model, indices: list[int], pool: ExpertPool, tokens: int) -> Report:
     """Passes through all the layers, each on fresh tokens. The first pass is not counted."""
     rng = np.random.default_rng(0)
@@ -58,7 +50,7 @@ def _speed(model: Model, indices: list[int], pool: ExpertPool, tokens: int) -> R
         seconds = 0.0
         for index in indices:
             layer = model.layers[index]
-            x, ids, weights = _random_routing(model, index, tokens, rng)
+            x, ids, weights = synthetic.random_routing(rng, tokens, layer_shape(model, index))
             call: Callable[[], Floats] = (
                 partial(layer, x) if layer.router else partial(layer.experts, x, ids, weights)
             )
@@ -133,7 +125,8 @@ def execute(arguments: argparse.Namespace) -> Report:
         if arguments.input:
             return report | _run_input(model, indices, pool, arguments.input, arguments.output)
         prompt = _speed(model, indices, pool, arguments.tokens)  # first, as it pages the weights in
-        sample = _random_routing(model, indices[0], CHECKED_TOKENS, np.random.default_rng(1))
+        shape = layer_shape(model, indices[0])
+        sample = synthetic.random_routing(np.random.default_rng(1), CHECKED_TOKENS, shape)
         return report | {
             "decode": _speed(model, indices, pool, 1),
             "prompt": prompt,

@@ -14,10 +14,10 @@ from moe_cpu.cli.common import (
     chosen_layers,
     figure,
     finite,
+    layer_shape,
     moe_model,
     positive,
     table,
-    top_k,
 )
 from moe_cpu.kernels import available_isas
 from moe_cpu.layer import MoeLayer
@@ -50,12 +50,10 @@ def _one_of_each_kind(model: Model) -> list[int]:
 
 def _inputs(model: Model, index: int, tokens: int) -> tuple[Floats, Ids, Floats]:
     """From a hash, so that every machine and NumPy version has the same bits."""
-    experts, slots = model.layers[index].experts, top_k(model, index)
-    stream = hashlib.shake_128(f"moe_cpu {index}".encode()).digest(
-        2 * tokens * (experts.hidden + slots)
-    )
+    hidden, _, count, slots = layer_shape(model, index)
+    stream = hashlib.shake_128(f"moe_cpu {index}".encode()).digest(2 * tokens * (hidden + slots))
     numbers = np.frombuffer(stream, "<i2").reshape(tokens, -1)
-    ids = numbers[:, :slots].astype(np.int64) % experts.count
+    ids = numbers[:, :slots].astype(np.int64) % count
     return numbers[:, slots:] / np.float32(16384), ids, np.full(ids.shape, 1 / slots, np.float32)
 
 

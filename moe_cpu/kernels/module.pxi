@@ -7,6 +7,7 @@ from moe_cpu.kernels.interface cimport *
 
 include "vector.pxi"
 include "span.pxi"
+include "decoding.pxi"
 include "decoders/tables.pxi"
 include "decoders/plain.pxi"
 include "decoders/k_quants.pxi"

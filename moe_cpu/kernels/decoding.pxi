@@ -1,0 +1,172 @@
+# What a decoder calls to load a block of LANES rows and emit its spans, and the kernels made of it.
+cdef enum:
+    AHEAD = 384  # bytes that each lane prefetches
+
+ctypedef struct Rows:
+    const uint8_t* start
+    size_t stride
+
+ctypedef struct Quad:
+    words w[4]
+
+# A span is added to the totals only after the next one's sums, which hides that step's latency.
+ctypedef struct Progress:
+    size_t done  # words of x, or of the unpacked spans
+    floats totals[2]
+    words sums[2]
+    const uint32_t* fields[2]
+    floats scale
+    floats minimum
+    Rows unfetched  # the lanes that have not prefetched for this block yet
+    int unfetched_count
+
+cdef uint32_t NO_FIELDS[SPAN_FIELDS]
+
+# Passed by value, and with all that changes behind pointers, so that the compiler sees constants.
+ctypedef struct Sink:
+    Arithmetic arithmetic
+    Coding coding
+    int tokens  # 0 stores the spans instead of multiplying them
+    const uint32_t** x
+    words* unpacked
+    Progress* progress
+
+
+cdef inline Quad load(Rows rows, int offset) noexcept nogil:
+    """The 16 bytes at `offset` of each lane's block. They must lie inside the block."""
+    cdef Quad quad
+    transpose(rows.start + offset, rows.stride, quad.w)
+    return quad
+
+
+cdef inline floats load_half(Rows rows, int offset) noexcept nogil:
+    return load_halves(rows.start + offset, rows.stride)
+
+
+cdef inline void load_words(Rows rows, int offset, int count, words* out) noexcept nogil:
+    cdef int i
+    for i in range(count // 4):
+        transpose(rows.start + offset + 16 * i, rows.stride, out + 4 * i)
+
+
+cdef inline words bits(words v, int start, uint32_t mask) noexcept nogil:
+    """`v` moved down by `start` bits, or up if that is negative, and masked."""
+    return (v >> start if start >= 0 else v << -start) & mask
+
+
+cdef inline words byte(words v, int index) noexcept nogil:
+    return move_byte(v, index, 0)
+
+
+cdef inline void prefetch_lanes(Sink sink, int count) noexcept nogil:
+    cdef Progress* state = sink.progress
+    cdef int line
+    for _ in range(count):
+        for line in range((sink.coding.block_bytes + 63) // 64):
+            prefetch(state.unfetched.start + AHEAD + 64 * line)
+        state.unfetched.start = opaque(state.unfetched.start + state.unfetched.stride)
+    state.unfetched_count -= count
+
+
+cdef inline void add_waiting_span(Sink sink) noexcept nogil:
+    cdef Progress* state = sink.progress
+    cdef int t
+    for t in range(sink.tokens):
+        state.totals[t] = add_span(
+            sink.arithmetic, state.totals[t], state.sums[t], state.fields[t],
+            state.scale, state.minimum,
+        )
+
+
+cdef inline void emit_with_minimum(
+    Sink sink, const words* codes, floats scale, floats minimum
+) noexcept nogil:
+    """Takes the next span of the block."""
+    cdef Arithmetic how = sink.arithmetic
+    cdef Progress* state = sink.progress
+    cdef words* unpacked
+    cdef words sums[2]
+    cdef int k, t, fourfold = 4 if sink.coding.order >= PLANES_OF_4 else 0
+    if sink.tokens == 0:
+        unpacked = sink.unpacked + state.done
+        for k in range(how.length):
+            unpacked[k] = codes[k] >> 2 if k < fourfold else codes[k]
+        if not how.is_float:
+            unpacked[how.length] = as_words(scale)
+        if how.has_minimum:
+            unpacked[how.length + 1] = as_words(minimum)
+        state.done += 2 * unpacked_words(how)  # a tile's two strips alternate
+        return
+    if sink.coding.block_bytes > 64 and state.unfetched_count:  # a burst would stall
+        prefetch_lanes(sink, max(1, LANES * sink.coding.span // sink.coding.block_weights))
+    span_sums(how, fourfold, 1, sink.tokens, codes, sink.x, state.done, sums)
+    add_waiting_span(sink)
+    for t in range(sink.tokens):
+        state.sums[t] = sums[t]
+        state.fields[t] = sink.x[t] + state.done + how.length
+    state.scale, state.minimum = scale, minimum
+    state.done += prepared_words(how)
+
+
+cdef inline void emit(Sink sink, const words* codes, floats scale) noexcept nogil:
+    emit_with_minimum(sink, codes, scale, splat(0))
+
+
+ctypedef void (*Decoder)(Rows, Sink) noexcept nogil
+
+cdef enum Operation:
+    UNPACK
+    ONE_TOKEN
+    TWO_TOKENS
+    DESCRIBE
+
+ctypedef struct Call:
+    Operation operation
+    Rows rows
+    int blocks
+    int run  # rows for each lane, one after another; 1 when unpacking
+    const uint32_t** x
+    void* out  # unpacked spans, totals by row and token, or the Coding
+
+ctypedef void (*Kernel)(const Call*) noexcept nogil
+
+
+cdef inline void decode_blocks(
+    const Call* call, Decoder decode, Coding coding, int tokens
+) noexcept nogil:
+    cdef const uint32_t* x[2]
+    cdef Progress state
+    cdef Sink sink = Sink(arithmetic_of(coding), coding, tokens, &x[0], <words*>call.out, &state)
+    cdef Rows rows = call.rows
+    cdef int row, t
+    for t in range(tokens):
+        x[t] = call.x[t]
+    for row in range(call.run):
+        state.done = 0
+        state.scale = state.minimum = splat(0)
+        for t in range(tokens):
+            state.totals[t], state.sums[t], state.fields[t] = splat(0), splat_word(0), &NO_FIELDS[0]
+        for _ in range(call.blocks):
+            state.unfetched, state.unfetched_count = rows, LANES
+            # A small block prefetches when it enters a line; a large one does so as it emits.
+            if tokens and <int>(<size_t>rows.start & 63) < coding.block_bytes <= 64:
+                prefetch_lanes(sink, LANES)
+            decode(rows, sink)
+            # Or the compiler keeps a pointer for every lane and offset, and spills them all.
+            rows.stride = <size_t>opaque(<uint8_t*>rows.stride)
+            rows.start = opaque(rows.start + coding.block_bytes)
+        add_waiting_span(sink)
+        for t in range(tokens):
+            (<floats*>call.out)[row * tokens + t] = state.totals[t]
+
+
+cdef inline void serve(const Call* call, Decoder decode, Coding coding) noexcept nogil:
+    """Builds all three kernels of a format from its decoder."""
+    if call.operation == ONE_TOKEN:
+        decode_blocks(call, decode, coding, 1)
+    elif call.operation == TWO_TOKENS:
+        decode_blocks(call, decode, coding, 2)
+    elif call.operation == UNPACK:
+        decode_blocks(call, decode, coding, 0)
+    else:
+        (<Coding*>call.out)[0] = coding
