@@ -90,6 +90,13 @@ cdef int64_t number_units(Work* work, bint is_down) noexcept nogil:
     return units
 
 
+cdef void run_batches(Leader* leader, Work* work, Stage stage, Task task) noexcept nogil:
+    """Each claim starts on cold memory, so the last ones are as large as the balance allows."""
+    cdef int64_t units = number_units(work, stage == DOWN)
+    cdef int64_t least = min(units // (32 * leader.team.threads), 32 * <int64_t>LEAST_CLAIM_UNITS)
+    run(leader, work, stage, task, units, max(least, <int64_t>LEAST_CLAIM_UNITS))
+
+
 cdef void run_dense(Leader* leader, Work* work) noexcept nogil:
     cdef const Matrix* matrix = &work.operands.projection
     cdef int batch, tokens = 0, batches = pieces(work.tokens, MAX_BATCH)
@@ -120,9 +127,9 @@ cdef void run_experts(Leader* leader, Work* work) noexcept nogil:
         if batch.bank == &work.operands.routed:
             leader.expert_tokens[batch.expert] += batch.tokens
     lap(leader, GROUP_SLOTS)
-    run(leader, work, GATE_UP, gate_up, number_units(work, False), LEAST_CLAIM_UNITS)
+    run_batches(leader, work, GATE_UP, gate_up)
     if work.partials:
-        run(leader, work, DOWN, down, number_units(work, True), LEAST_CLAIM_UNITS)
+        run_batches(leader, work, DOWN, down)
         least = max(  # one long stretch of each slot for every thread
             pieces(LEAST_CLAIM_VALUES, PIECE * slots),
             pieces(work.width, PIECE * leader.team.threads),
