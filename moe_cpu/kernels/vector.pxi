@@ -34,7 +34,7 @@ cdef extern from * nogil:
     floats low_half(words)
     # A float16 from each of LANES rows.
     floats load_halves(const uint8_t*, size_t stride)
-    # Eight float16 from each of LANES rows.
+    # Sixteen float16 from each of LANES rows.
     void transpose_halves(const uint8_t*, size_t stride, floats* out)
     # By the low four bits of each byte of `index`, whose top bit must be clear.
     words lookup(const uint8_t* table, words index)

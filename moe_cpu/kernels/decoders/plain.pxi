@@ -10,11 +10,11 @@ cdef inline void decode_f32(Rows rows, Sink sink) noexcept nogil:
 
 
 cdef inline void decode_f16(Rows rows, Sink sink) noexcept nogil:
-    cdef floats values[8]
+    cdef floats values[16]
     cdef int span
+    transpose_halves(rows.start, rows.stride, values)
     for span in range(2):
-        transpose_halves(rows.start + 16 * span, rows.stride, values)
-        emit(sink, <words*>values, splat(1))
+        emit(sink, <words*>values + 8 * span, splat(1))
 
 
 cdef inline void decode_bf16(Rows rows, Sink sink) noexcept nogil:

@@ -6,7 +6,8 @@ OP floats load_halves(const uint8_t *p, size_t stride) {
 }
 
 OP void transpose_halves(const uint8_t *p, size_t stride, floats *out) {
-    words pairs[4];
+    words pairs[8];
     transpose(p, stride, pairs);
-    for (int i = 0; i < 8; i++) out[i] = low_half(pairs[i / 2] >> 16 * (i % 2));
+    transpose(p + 16, stride, pairs + 4);
+    for (int i = 0; i < 16; i++) out[i] = low_half(pairs[i / 2] >> 16 * (i % 2));
 }

@@ -6,7 +6,6 @@
 /* `raw` holds a word for each lane, and `narrow` a float16. */
 #if LANES == 16
 #define X86(name) _mm512_##name
-#define NARROW_X86(name) _mm256_##name
 typedef __m512i raw;
 typedef __m256i narrow;
 OP raw repeat_16_bytes(__m128i v) { return _mm512_broadcast_i32x4(v); }
@@ -16,21 +15,30 @@ OP raw load_every_fourth_row(const uint8_t *p, size_t stride) {
     v = _mm512_inserti32x4(v, _mm_loadu_si128((const void *)(p + 8 * stride)), 2);
     return _mm512_inserti32x4(v, _mm_loadu_si128((const void *)(p + 12 * stride)), 3);
 }
+OP raw load_every_eighth_row(const uint8_t *p, size_t stride) {
+    raw first = _mm512_castsi256_si512(_mm256_loadu_si256((const void *)p));
+    raw second = _mm512_castsi256_si512(_mm256_loadu_si256((const void *)(p + 8 * stride)));
+    return _mm512_permutex2var_epi64(first, _mm512_set_epi64(11, 10, 3, 2, 9, 8, 1, 0), second);
+}
+OP narrow lower(raw v) { return _mm512_castsi512_si256(v); }
+OP narrow upper(raw v) { return _mm512_extracti64x4_epi64(v, 1); }
 OP narrow join_eights(const __m128i *eights) { return _mm256_set_m128i(eights[1], eights[0]); }
 OP narrow low_halves(words v) { return _mm512_cvtepi32_epi16((raw)v); }
 #else
 #define X86(name) _mm256_##name
-#define NARROW_X86(name) _mm_##name
 typedef __m256i raw;
 typedef __m128i narrow;
 OP raw repeat_16_bytes(__m128i v) { return _mm256_broadcastsi128_si256(v); }
 OP raw load_every_fourth_row(const uint8_t *p, size_t stride) {
     return _mm256_loadu2_m128i((const void *)(p + 4 * stride), (const void *)p);
 }
+OP raw load_every_eighth_row(const uint8_t *p, size_t stride) { return (raw)load_whole(p); }
+OP narrow lower(raw v) { return _mm256_castsi256_si128(v); }
+OP narrow upper(raw v) { return _mm256_extracti128_si256(v, 1); }
 OP narrow join_eights(const __m128i *eights) { return eights[0]; }
 OP narrow low_halves(words v) {
     raw halves = _mm256_shuffle_epi8((raw)v, _mm256_set1_epi64x(0x0D0C090805040100));
-    return _mm256_castsi256_si128(_mm256_permute4x64_epi64(halves, 8));
+    return lower(_mm256_permute4x64_epi64(halves, 8));
 }
 #endif
 
@@ -43,21 +51,16 @@ OP floats load_halves(const uint8_t *p, size_t stride) {
     return X86(cvtph_ps)(join_eights((const __m128i *)halves));
 }
 
-/* Three rounds of interleaving transpose 8 x 8 halves. */
+/* Three rounds of interleaving transpose 8 x 8 halves. A row's second eight are in `upper`. */
 OP void transpose_halves(const uint8_t *p, size_t stride, floats *out) {
-    narrow v[4][8];
-    for (int i = 0; i < 8; i++) {
-        __m128i eights[LANES / 8];
-        for (int j = 0; j < LANES / 8; j++)
-            eights[j] = _mm_loadu_si128((const void *)(p + (i + 8 * j) * stride));
-        v[0][i] = join_eights(eights);
-    }
+    raw v[4][8];
+    for (int i = 0; i < 8; i++) v[0][i] = load_every_eighth_row(p + i * stride, stride);
     for (int round = 0; round < 3; round++)
         for (int i = 0; i < 4; i++) {
-            v[round + 1][2 * i] = NARROW_X86(unpacklo_epi16)(v[round][i], v[round][i + 4]);
-            v[round + 1][2 * i + 1] = NARROW_X86(unpackhi_epi16)(v[round][i], v[round][i + 4]);
+            v[round + 1][2 * i] = X86(unpacklo_epi16)(v[round][i], v[round][i + 4]);
+            v[round + 1][2 * i + 1] = X86(unpackhi_epi16)(v[round][i], v[round][i + 4]);
         }
-    for (int i = 0; i < 8; i++) out[i] = X86(cvtph_ps)(v[3][i]);
+    for (int i = 0; i < 16; i++) out[i] = X86(cvtph_ps)(i < 8 ? lower(v[3][i]) : upper(v[3][i - 8]));
 }
 
 OP words lookup(const uint8_t *table, words index) {
