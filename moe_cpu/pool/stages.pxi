@@ -22,6 +22,7 @@ PATH_NAMES = ("one_token", "two_tokens", "tile")
 cdef enum:
     # A unit of work is one weight times one token. Unpacking costs about two tokens more.
     UNPACK_COST = 2
+    BYTE_COST = 8  # of reading from memory
     LEAST_CLAIM_UNITS = 1 << 17  # about a microsecond
     LEAST_CLAIM_VALUES = 1 << 12  # in the stages that only stream floats
 
@@ -76,16 +77,22 @@ cdef void count_rows(
         leader.counts.rows[<int>ONE_TOKEN] += matrix.rows * (tokens % 2)
 
 
+cdef int64_t row_cost(const Matrix* matrix, int64_t tokens) noexcept nogil:
+    return max(matrix.width * (tokens + UNPACK_COST), BYTE_COST * <int64_t>matrix.row_bytes)
+
+
 cdef int64_t number_units(Work* work, bint is_down) noexcept nogil:
     """Gives each piece of each batch as many units as it costs."""
     cdef Batch* batch
-    cdef int64_t width, units = 0
+    cdef int64_t units = 0
     cdef int index
     for index in range(work.batch_count):
         batch = work.batches + index
-        width = batch.bank.down.width if is_down else batch.bank.up.width + batch.bank.gate.width
         batch.first_unit = units
-        batch.piece_units = PIECE * width * (batch.tokens + UNPACK_COST)
+        batch.piece_units = PIECE * (
+            row_cost(&batch.bank.down, batch.tokens) if is_down
+            else row_cost(&batch.bank.gate, batch.tokens) + row_cost(&batch.bank.up, batch.tokens)
+        )
         units += batch.piece_units * pieces(rows_in_stage(batch, is_down), PIECE)
     return units
 
@@ -105,8 +112,7 @@ cdef void run_dense(Leader* leader, Work* work) noexcept nogil:
         count_rows(leader, work, matrix, tokens)
         if gates_shared_expert(work):
             count_rows(leader, work, &work.operands.shared_gate, tokens)
-    cdef int64_t piece_cost = <int64_t>dense_piece(work) * matrix.width * (tokens + UNPACK_COST)
-    cdef int64_t least = pieces(LEAST_CLAIM_UNITS, piece_cost)
+    cdef int64_t least = pieces(LEAST_CLAIM_UNITS, dense_piece(work) * row_cost(matrix, tokens))
     run(leader, work, PROJECT, project_tokens, <int64_t>batches * dense_units(work), least)
     if work.operands.selection.top_k:
         least = pieces(LEAST_CLAIM_VALUES // 4, matrix.rows)
