@@ -16,7 +16,8 @@ from moe_cpu.synthetic import Shape, random_routing
 from tests.peers import llama_models
 from tests.support import FLOAT_TYPES, ROOT
 
-every_type = pytest.mark.parametrize("type_name", filter(ggml.has_type, moe_cpu.supported_types()))
+GGML_TYPES = [name for name in moe_cpu.supported_types() if ggml.has_type(name)]
+every_type = pytest.mark.parametrize("type_name", GGML_TYPES)
 
 
 def quantized_by_ggml(values, type_name):
