@@ -54,6 +54,14 @@ cdef inline words bits(words v, int start, uint32_t mask) noexcept nogil:
     return (v >> start if start >= 0 else v << -start) & mask
 
 
+cdef inline words move_byte(words v, int source, int target) noexcept nogil:
+    """The other three bytes of each word become zero."""
+    return pick_bytes(
+        v, source if target == 0 else NO_BYTE, source if target == 1 else NO_BYTE,
+        source if target == 2 else NO_BYTE, source if target == 3 else NO_BYTE,
+    )
+
+
 cdef inline words byte(words v, int index) noexcept nogil:
     return move_byte(v, index, 0)
 

@@ -69,22 +69,22 @@ cdef api void IQ4_XS(const Call* call) noexcept nogil:
     serve(call, decode_iq4_xs, Coding(256, 136, 32, 128, 255, False, NATURAL))
 
 cdef api void IQ1_S(const Call* call) noexcept nogil:
-    serve(call, decode_iq1_s, Coding(256, 50, 32, 2, 4, True, MIRRORED))
+    serve(call, decode_iq1_s, Coding(256, 50, 32, 1, 2, True, BY_FOURS))
 
 cdef api void IQ1_M(const Call* call) noexcept nogil:
-    serve(call, decode_iq1_m, Coding(256, 56, 16, 9, 18, False, MIRRORED))
+    serve(call, decode_iq1_m, Coding(256, 56, 16, 9, 18, False, BY_FOURS))
 
 cdef api void IQ2_XXS(const Call* call) noexcept nogil:
-    serve(call, decode_iq2_xxs, Coding(256, 66, 32, 43, 86, False, MIRRORED))
+    serve(call, decode_iq2_xxs, Coding(256, 66, 32, 43, 86, False, BY_FOURS))
 
 cdef api void IQ2_XS(const Call* call) noexcept nogil:
-    serve(call, decode_iq2_xs, Coding(256, 74, 16, 43, 86, False, MIRRORED))
+    serve(call, decode_iq2_xs, Coding(256, 74, 16, 43, 86, False, BY_FOURS))
 
 cdef api void IQ2_S(const Call* call) noexcept nogil:
-    serve(call, decode_iq2_s, Coding(256, 82, 16, 43, 86, False, MIRRORED))
+    serve(call, decode_iq2_s, Coding(256, 82, 16, 43, 86, False, BY_FOURS))
 
 cdef api void IQ3_XXS(const Call* call) noexcept nogil:
-    serve(call, decode_iq3_xxs, Coding(256, 98, 32, 62, 124, False, MIRRORED))
+    serve(call, decode_iq3_xxs, Coding(256, 98, 32, 62, 124, False, BY_TWOS))
 
 cdef api void IQ3_S(const Call* call) noexcept nogil:
-    serve(call, decode_iq3_s, Coding(256, 110, 32, 15, 30, False, MIRRORED))
+    serve(call, decode_iq3_s, Coding(256, 110, 32, 15, 30, False, BY_TWOS))

@@ -9,7 +9,8 @@ cdef enum:
 # The order in which a decoder yields the weights of a span. Activations are stored to match.
 cdef enum Order:
     NATURAL
-    MIRRORED  # the four bytes of each word reversed
+    BY_FOURS  # a word takes every fourth of 16 weights
+    BY_TWOS  # a word takes two neighbours, the later one first, from each half of 16 weights
     # A word is one bit field of four packed bytes. The first four words of a span are fields that
     # lie two bits too high, so they hold four times their codes. That saves shifts.
     PLANES_OF_4

@@ -45,7 +45,11 @@ cdef inline int position(Order order, int word, int byte) noexcept nogil:
         return 16 * (word // 2 % 2) + 4 * byte + 2 * (word % 2) + (word < 4)
     if order == PLANES_OF_8:
         return 8 * byte + 4 * (word // 2 % 2) + word % 2 + 2 * (word < 4)
-    return 4 * word + (3 - byte if order == MIRRORED else byte)
+    if order == BY_FOURS:
+        return 16 * (word // 4) + 4 * byte + word % 4
+    if order == BY_TWOS:
+        return 16 * (word // 4) + 8 * (byte // 2) + 2 * (word % 4) + 1 - byte % 2
+    return 4 * word + byte
 
 
 cdef inline floats splat_bits(uint32_t value) noexcept nogil:

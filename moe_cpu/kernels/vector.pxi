@@ -8,6 +8,8 @@ cdef extern from * nogil:
         TILE_TOKENS
         SIGN_FLIP  # xor with a signed byte to get the code that dot4 takes
         DOT_MODES
+        NO_BYTE
+        MOST_SEARCHED  # entries in a grid
 
     floats load_whole(const void*)
     void store_whole(void*, floats)
@@ -27,8 +29,6 @@ cdef extern from * nogil:
     const uint8_t* opaque(const uint8_t*)
     void prefetch(const void*)
     void store_now(const words*)
-    # Each lane of `indices` is fields of `size` bytes.
-    words gather(const uint32_t* table, const words* indices, int field, int size)
 
     floats fused(floats, floats, floats)
     floats low_half(words)
@@ -38,8 +38,11 @@ cdef extern from * nogil:
     void transpose_halves(const uint8_t*, size_t stride, floats* out)
     # By the low four bits of each byte of `index`, whose top bit must be clear.
     words lookup(const uint8_t* table, words index)
-    # The other three bytes of each word become zero.
-    words move_byte(words, int source, int target)
+    # Both turn each 16-bit index into its 16-bit entry: by scalar loads, and within registers.
+    words gather(const words* grid, const words* indices)
+    words search(const words* grid, int size, words indices)
+    # Each word is made of its own bytes, from the lowest up. NO_BYTE gives a zero.
+    words pick_bytes(words, int first, int second, int third, int fourth)
     # 16 bytes from each of LANES rows, as four words per lane.
     void transpose(const uint8_t*, size_t stride, words* out)
 

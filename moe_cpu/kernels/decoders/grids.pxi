@@ -1,37 +1,39 @@
-# IQ1, IQ2 and IQ3: runs of four or eight weights are entries of a grid. Codes come out MIRRORED.
-# A block's indices are all stored first, as a lane takes many cycles to reach a scalar load.
+# IQ1, IQ2 and IQ3: runs of four or eight weights are 16-bit entries of a grid, two to a word.
+
+ctypedef struct Entries:
+    const words* grid
+    int size
+    const words* stored  # indices, or the entries themselves where the ISA searches such a grid
 
 
-cdef inline void widen_indices(
-    words low, words high, int spacing, int width, words* out
-) noexcept nogil:
-    """Four bytes, each with `width` more bits from `high`, as two words for wide_entry."""
-    cdef uint32_t two_fields = (1 << 2 * spacing) - 1, mask = ((1 << width) - 1) * 0x01000100
-    cdef words pairs = (high & two_fields) | bits(high, 2 * spacing - 16, two_fields << 16)
-    out[0] = (low & 0x00FF00FF) | bits(pairs, -8, mask)
-    out[1] = bits(low, 8, 0x00FF00FF) | bits(pairs, spacing - 8, mask)
+cdef inline Entries look_up(const words* grid, int size, words* indices, int count) noexcept nogil:
+    """Takes a whole block's indices, and may overwrite them.
+
+    Searches go in one loop, which keeps the grid in registers. Scalar loads wait until `entries`
+    asks for them, so that they overlap with the arithmetic.
+    """
+    cdef size_t i
+    store_now(indices)
+    if size <= MOST_SEARCHED:
+        for i in range(<size_t>opaque(<uint8_t*><size_t>count)):  # not unrolled
+            indices[i] = search(grid, size, indices[i])
+    return Entries(grid, size, indices)
 
 
-cdef inline words wide_entry(const uint32_t* grid, const words* widened, int j) noexcept nogil:
-    return gather(grid, widened + j % 2, j // 2, 2)
+cdef inline words entries(Entries found, int index) noexcept nogil:
+    if found.size <= MOST_SEARCHED:
+        return found.stored[index]
+    return gather(found.grid, found.stored + index)
 
 
-cdef inline words spread_signs(words signs, int index) noexcept nogil:
-    """Copies a byte so that its bits land on top of the nibbles of a grid entry."""
-    return times(byte(signs, index), 0x08040201)
+cdef inline words two_bytes(words v, int first, int second) noexcept nogil:
+    return pick_bytes(v, first, NO_BYTE, second, NO_BYTE)
 
 
-cdef inline void eight_codes(
-    const uint8_t* table, words entry, words negative, words* codes
-) noexcept nogil:
-    """These grids leave each nibble's lowest bit clear, so a shift alone makes it an index."""
-    cdef words nibbles = entry | (negative & 0x88888888U)
-    codes[0], codes[1] = lookup(table, nibbles >> 1), lookup(table, nibbles >> 5)
-
-
-cdef inline words four_codes(const uint8_t* table, words entry, words signs, int k) noexcept nogil:
-    """Word k of a span, whose 32 signs are in `signs`."""
-    return lookup(table, entry | bits(spread_signs(signs, k // 2), 4 * (k % 2), 0x08080808))
+cdef inline words top_bits(words high, int first, int second, int width) noexcept nogil:
+    """Two fields of `high`, placed to extend the indices that two_bytes gives."""
+    cdef uint32_t mask = (1 << width) - 1
+    return bits(high, first - 8, mask << 8) | bits(high, second - 24, mask << 24)
 
 
 cdef inline words with_parity(words sevens) noexcept nogil:
@@ -45,6 +47,39 @@ cdef inline words sign_bytes(words packed) noexcept nogil:
     return with_parity(pairs + (pairs & 0x3F803F80))
 
 
+cdef inline words sign_nibbles(words signs, int first, int second) noexcept nogil:
+    """Two bytes of signs, as the low nibbles of four."""
+    cdef words pair = two_bytes(signs, first, second)
+    return pair | pair << 4
+
+
+cdef inline void sixteen_codes(
+    const uint8_t* tables, words levels, words signs, words* codes
+) noexcept nogil:
+    """An index is a level and two signs. Each word has its own table, which heeds one of them."""
+    cdef uint32_t level
+    cdef int k
+    for k in range(4):
+        level = 0x0C0C0C0C if k < 2 else 0x03030303
+        codes[k] = lookup(
+            tables + 16 * k, bits(levels, 4 * (k % 2), level) | (signs & (level ^ 0x0F0F0F0F))
+        )
+
+
+cdef inline void iq3_codes(
+    const uint8_t* table, Entries found, int span, words signs, words* codes
+) noexcept nogil:
+    """A span's four words hold its entries j and j + 2, where j is 0, 1, 4 and 5."""
+    cdef words pair, levels
+    cdef int half, k
+    for half in range(2):
+        pair = two_bytes(signs, 2 * half, 2 * half + 1)
+        pair |= pair << 9
+        for k in range(4):
+            levels = levels >> 4 if k % 2 else entries(found, 4 * span + 2 * half + k // 2)
+            codes[4 * half + k] = lookup(table, levels | bits(pair, 2 * k - 2, 0x08080808))
+
+
 cdef inline floats odd_factor(words scales, int start, int width) noexcept nogil:
     """2 * field + 1."""
     return to_floats(bits(scales, start - 1, (2 << width) - 2) | 1)
@@ -53,16 +88,21 @@ cdef inline floats odd_factor(words scales, int start, int width) noexcept nogil
 cdef inline void decode_iq2_xxs(Rows rows, Sink sink) noexcept nogil:
     cdef floats scale = load_half(rows, 0) * splat(0.125)
     cdef words packed[16]  # for each span, a word of indices and one of signs and scale
+    cdef words indices[16]
     cdef words codes[8]
-    cdef words signs, entry
+    cdef words signs
     cdef int span, j
     load_words(rows, 2, 16, packed)
-    store_now(packed)
+    for j in range(16):
+        indices[j] = two_bytes(packed[j & ~1], 2 * (j % 2), 2 * (j % 2) + 1)
+    cdef Entries found = look_up(IQ2_XXS_GRID, 256, indices, 16)
     for span in range(8):
         signs = sign_bytes(packed[2 * span + 1])
-        for j in range(4):
-            entry = gather(IQ2_XXS_GRID, packed + 2 * span, j, 1)
-            eight_codes(IQ2_CODES, entry, spread_signs(signs, j), codes + 2 * j)
+        for j in range(2):
+            sixteen_codes(
+                IQ2_CODES, entries(found, 2 * span + j), sign_nibbles(signs, 2 * j, 2 * j + 1),
+                codes + 4 * j,
+            )
         emit(sink, codes, scale * odd_factor(packed[2 * span + 1], 28, 4))
 
 
@@ -72,8 +112,8 @@ cdef inline void decode_iq2_xs(Rows rows, Sink sink) noexcept nogil:
     cdef words packed[16]
     cdef words signs[8]
     cdef words codes[4]
-    cdef words scales, entry
-    cdef int group, span, j
+    cdef words scales
+    cdef int group, span
     load_words(rows, 2, 16, packed)
     for group in range(8):
         signs[group] = with_parity(
@@ -81,53 +121,60 @@ cdef inline void decode_iq2_xs(Rows rows, Sink sink) noexcept nogil:
         )
         for span in range(2):
             packed[2 * group + span] &= 0x01FF01FF
-    store_now(packed)
+    cdef Entries found = look_up(IQ2_XS_GRID, 512, packed, 16)
     for group in range(8):
         scales = tail.w[2 + group // 4] >> 8 * (group % 4)
         for span in range(2):
-            for j in range(2):
-                entry = gather(IQ2_XS_GRID, packed + 2 * group + span, j, 2)
-                eight_codes(
-                    IQ2_CODES, entry, spread_signs(signs[group], 2 * j + span), codes + 2 * j
-                )
+            sixteen_codes(
+                IQ2_CODES, entries(found, 2 * group + span),
+                sign_nibbles(signs[group], span, span + 2), codes,
+            )
             emit(sink, codes, scale * odd_factor(scales, 4 * span, 4))
+
+
+cdef inline void index_pairs(
+    const words* low, const words* high, int group_bits, int spacing, int width, words* out
+) noexcept nogil:
+    """A block's 32 bytes of indices, each with `width` more bits from `high`, two to a word."""
+    cdef int j, first, start
+    for j in range(16):
+        first = 2 * (j % 2)
+        start = j // 2 * group_bits + first * spacing
+        out[j] = two_bytes(low[j // 2], first, first + 1) | top_bits(
+            high[start // 32], start % 32, start % 32 + spacing, width
+        )
 
 
 cdef inline void decode_iq2_s(Rows rows, Sink sink) noexcept nogil:
     cdef floats scale = load_half(rows, 0) * splat(0.125)
     cdef words packed[20]  # eight words of indices, eight of signs, two of high bits, two of scales
     cdef words indices[16]
-    cdef words codes[8]
-    cdef words scales, entry
-    cdef int group, span, j
+    cdef words codes[4]
+    cdef words scales, signs
+    cdef int group, span
     load_words(rows, 2, 20, packed)
-    for group in range(8):
-        widen_indices(
-            packed[group], packed[16 + group // 4] >> 8 * (group % 4), 2, 2, indices + 2 * group
-        )
-    store_now(indices)
+    index_pairs(packed, packed + 16, 8, 2, 2, indices)
+    cdef Entries found = look_up(IQ2_S_GRID, 1024, indices, 16)
     for group in range(8):
         scales = packed[18 + group // 4] >> 8 * (group % 4)
         for span in range(2):
-            for j in range(2 * span, 2 * span + 2):
-                entry = wide_entry(IQ2_S_GRID, indices + 2 * group, j)
-                eight_codes(IQ2_CODES, entry, spread_signs(packed[8 + group], j), codes + 2 * j)
-            emit(sink, codes + 4 * span, scale * odd_factor(scales, 4 * span, 4))
+            signs = sign_nibbles(packed[8 + group], 2 * span, 2 * span + 1)
+            sixteen_codes(IQ2_CODES, entries(found, 2 * group + span), signs, codes)
+            emit(sink, codes, scale * odd_factor(scales, 4 * span, 4))
 
 
 cdef inline void decode_iq3_xxs(Rows rows, Sink sink) noexcept nogil:
     cdef floats scale = load_half(rows, 0) * splat(0.25)
     cdef words packed[24]  # sixteen words of indices, then eight of signs and scales
+    cdef words indices[32]
     cdef words codes[8]
-    cdef words signs, entry
-    cdef int span, k
+    cdef int span, j
     load_words(rows, 2, 24, packed)
-    store_now(packed)
+    for j in range(32):
+        indices[j] = two_bytes(packed[j // 2], j % 2, j % 2 + 2)
+    cdef Entries found = look_up(IQ3_XXS_GRID, 256, indices, 32)
     for span in range(8):
-        signs = sign_bytes(packed[16 + span])
-        for k in range(8):
-            entry = gather(IQ3_XXS_GRID, packed + 2 * span + k // 4, k % 4, 1)
-            codes[k] = four_codes(IQ3_XXS_CODES, entry, signs, k)
+        iq3_codes(IQ3_XXS_CODES, found, span, sign_bytes(packed[16 + span]), codes)
         emit(sink, codes, scale * odd_factor(packed[16 + span], 28, 4))
 
 
@@ -138,48 +185,44 @@ cdef inline void decode_iq3_s(Rows rows, Sink sink) noexcept nogil:
     cdef words indices[32]
     cdef words signs[8]
     cdef words codes[8]
-    cdef words entry
-    cdef int span, k
+    cdef int span, k, j
     load_words(rows, 2, 16, packed)
     load_words(rows, 58, 4, packed + 14)
     load_words(rows, 74, 8, signs)
     for k in range(16):
-        widen_indices(packed[k], packed[16 + k // 8] >> 4 * (k % 8), 1, 1, indices + 2 * k)
-    store_now(indices)
+        for j in range(2):
+            indices[2 * k + j] = two_bytes(packed[k], j, j + 2) | top_bits(
+                packed[16 + k // 8] >> 4 * (k % 8), j, j + 2, 1
+            )
+    cdef Entries found = look_up(IQ3_S_GRID, 512, indices, 32)
     for span in range(8):
-        for k in range(8):
-            entry = wide_entry(IQ3_S_GRID, indices + 4 * span + 2 * (k // 4), k % 4)
-            codes[k] = four_codes(IQ3_S_CODES, entry, signs[span], k)
+        iq3_codes(IQ3_S_CODES, found, span, signs[span], codes)
         emit(sink, codes, scale * odd_factor(scales >> 4 * span, 0, 4))
 
 
-cdef inline void load_iq1(
-    Rows rows, int offset, int spacing, words* high, words* indices
-) noexcept nogil:
-    """`high` gets 16 bits for each group: the indices' top bits, and more."""
-    cdef words packed[12]
-    cdef int group
-    load_words(rows, offset, 12, packed)
-    for group in range(8):
-        high[group] = packed[8 + group // 2] >> 16 * (group % 2)
-        widen_indices(packed[group], high[group], spacing, 3, indices + 2 * group)
-    store_now(indices)
+cdef inline void split_levels(words levels, int up, words rest, words* codes) noexcept nogil:
+    """Sixteen levels, each moved up by some bits and joined to `rest`."""
+    cdef int k
+    for k in range(4):
+        codes[k] = bits(levels, 4 * (k % 2) + 2 * (k < 2) - up, 0x03030303 << up) | rest
 
 
 cdef inline void decode_iq1_s(Rows rows, Sink sink) noexcept nogil:
-    cdef floats block_scale = load_half(rows, 0) * splat(0.5), scale
-    cdef words high[8]
+    cdef floats block_scale = load_half(rows, 0), scale
+    cdef words packed[12]  # eight words of indices, then 16 more bits for each
     cdef words indices[16]
     cdef words codes[8]
-    cdef words entry, shift
+    cdef words high, shift
     cdef int span, j
-    load_iq1(rows, 2, 3, high, indices)
+    load_words(rows, 2, 12, packed)
+    index_pairs(packed, packed + 8, 16, 3, 3, indices)
+    cdef Entries found = look_up(IQ1_GRID, 2048, indices, 16)
     for span in range(8):
-        for j in range(4):
-            entry = wide_entry(IQ1_GRID, indices + 2 * span, j)
-            split_nibbles(&entry, 1, codes + 2 * j)
-        scale = block_scale * odd_factor(high[span], 12, 3)
-        shift = as_words(scale * splat(0.25)) ^ bits(high[span], -16, 0x80000000U)
+        for j in range(2):
+            split_levels(entries(found, 2 * span + j), 0, splat_word(0), codes + 4 * j)
+        high = packed[8 + span // 2] >> 16 * (span % 2)
+        scale = block_scale * odd_factor(high, 12, 3)
+        shift = as_words(scale * splat(0.125)) ^ bits(high, -16, 0x80000000U)
         emit_with_minimum(sink, codes, scale, as_floats(shift))
 
 
@@ -188,18 +231,22 @@ cdef inline void decode_iq1_m(Rows rows, Sink sink) noexcept nogil:
     # The float16 scale is spread over the top nibbles of the four 16-bit words of span scales.
     cdef words nibbles = bits(tail.w[2], 12, 0x000F000F) | bits(tail.w[3], 4, 0x0F000F00)
     cdef floats scale = low_half(nibbles | nibbles >> 12) * splat(0.125)
-    cdef words high[8]
+    cdef words packed[12]  # eight words of indices, then a nibble for each: top bits and a sign
     cdef words indices[16]
-    cdef words codes[8]
-    cdef words scales, entry
-    cdef int group, span, j
-    load_iq1(rows, 0, 4, high, indices)
+    cdef words codes[4]
+    cdef words scales, twos
+    cdef int group, span, at
+    load_words(rows, 0, 12, packed)
+    index_pairs(packed, packed + 8, 16, 4, 3, indices)
+    cdef Entries found = look_up(IQ1_GRID, 2048, indices, 16)
     for group in range(8):
         scales = tail.w[2 + group // 4] >> (16 * (group // 2 % 2) + 6 * (group % 2))
+        # Each entry's weights are an eighth above their levels, or below: codes differ by two.
+        twos = two_bytes(~packed[8 + group // 2], 2 * (group % 2), 2 * (group % 2) + 1)
+        twos = (twos >> 2 | twos << 2) & 0x02020202
         for span in range(2):
-            for j in range(2 * span, 2 * span + 2):
-                entry = wide_entry(IQ1_GRID, indices + 2 * group, j)
-                eight_codes(
-                    IQ1_CODES, entry, shift_signed(high[group] << (28 - 4 * j), 31), codes + 2 * j
-                )
-            emit(sink, codes + 4 * span, scale * odd_factor(scales, 3 * span, 3))
+            at = 2 * span
+            split_levels(
+                entries(found, 2 * group + span), 3, pick_bytes(twos, at, at, at + 1, at + 1), codes
+            )
+            emit(sink, codes, scale * odd_factor(scales, 3 * span, 3))

@@ -1,4 +1,6 @@
-/* For ISAs of four lanes: float16 loads, built on their transpose and low_half. */
+/* For ISAs of four lanes: loads of 16-bit values, built on their transpose and low_half. */
+OP words join_parts(const eight_halves *parts) { return (words)parts[0]; }
+
 OP floats load_halves(const uint8_t *p, size_t stride) {
     words v = {0};
     for (int lane = 0; lane < LANES; lane++) v[lane] = read_half(p + lane * stride);

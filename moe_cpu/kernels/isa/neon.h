@@ -11,8 +11,8 @@ OP floats low_half(words v) { return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32
 OP words lookup(const uint8_t *table, words index) {
     return (words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)index & 15);
 }
-OP words move_byte(words v, int from, int to) {
-    words pattern = ((words){0, 4, 8, 12} + from) << 8 * to | ~(0xFFu << 8 * to);
+OP words pick_bytes(words v, int a, int b, int c, int d) {
+    words pattern = (words){0, 4, 8, 12} * 0x01010101 + byte_pattern(a, b, c, d);
     return (words)vqtbl1q_u8((uint8x16_t)v, (uint8x16_t)pattern);
 }
 

@@ -31,7 +31,10 @@ CALLED void transpose(const uint8_t *p, size_t stride, words *out) {
     for (int i = 0; i < 4; i++) out[i] = (words){r[0][i], r[1][i], r[2][i], r[3][i]};
 }
 
-OP words move_byte(words v, int from, int to) { return (v >> 8 * from & 0xFF) << 8 * to; }
+OP words pick_byte(words v, int from) { return from == NO_BYTE ? (words){0} : v >> 8 * from & 0xFF; }
+OP words pick_bytes(words v, int a, int b, int c, int d) {
+    return pick_byte(v, a) | pick_byte(v, b) << 8 | pick_byte(v, c) << 16 | pick_byte(v, d) << 24;
+}
 OP words add_halves(shorts v) { return shift_signed((words)v << 16, 16) + shift_signed((words)v, 16); }
 
 OP words dot4(int mode, words sum, words codes, const uint32_t *x, int k) {

@@ -13,6 +13,7 @@
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef int32_t signed_words __attribute__((vector_size(4 * LANES)));
 typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
+typedef uint16_t eight_halves __attribute__((vector_size(16)));
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef floats unaligned_floats __attribute__((aligned(1)));
 
@@ -52,10 +53,23 @@ OP words times(words v, uint32_t factor) {
 OP void store_now(const words *stored) { __asm__ volatile("" : : "r"(stored) : "memory"); }
 
 /* Scalar loads: gather instructions are slow on Zen and under Intel's Downfall microcode. */
-OP words gather(const uint32_t *table, const words *indices, int field, int size) {
-    const uint8_t *at = (const uint8_t *)indices + field * size;
-    words found = {0};
-    for (int lane = 0; lane < LANES; lane++)
-        found[lane] = table[size == 1 ? at[4 * lane] : read_half(at + 4 * lane)];
+OP eight_halves gather_eight(const uint16_t *grid, const uint8_t *indices) {
+    eight_halves found = {0};
+    for (int i = 0; i < 8; i++) found[i] = grid[read_half(indices + 2 * i)];
     return found;
 }
+OP words join_parts(const eight_halves *parts);
+OP words gather(const words *grid, const words *indices) {
+    eight_halves parts[LANES / 4];
+    for (int i = 0; i < LANES / 4; i++) parts[i] = gather_eight((const void *)grid, (const uint8_t *)indices + 16 * i);
+    return join_parts(parts);
+}
+
+#if LANES < 16 /* narrower vectors hold too little of a grid */
+enum { MOST_SEARCHED = 0 };
+OP words search(const words *grid, int size, words indices) { __builtin_unreachable(); }
+#endif
+
+/* For a byte shuffle: what pick_bytes adds to the position of each word. */
+enum { NO_BYTE = 0x80 };
+OP uint32_t byte_pattern(uint32_t a, uint32_t b, uint32_t c, uint32_t d) { return a | b << 8 | c << 16 | d << 24; }

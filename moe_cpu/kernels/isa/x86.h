@@ -22,7 +22,11 @@ OP raw load_every_eighth_row(const uint8_t *p, size_t stride) {
 }
 OP narrow lower(raw v) { return _mm512_castsi512_si256(v); }
 OP narrow upper(raw v) { return _mm512_extracti64x4_epi64(v, 1); }
-OP narrow join_eights(const __m128i *eights) { return _mm256_set_m128i(eights[1], eights[0]); }
+OP narrow join_eights(const eight_halves *e) { return _mm256_set_m128i((__m128i)e[1], (__m128i)e[0]); }
+OP words join_parts(const eight_halves *parts) {
+    raw first = _mm512_castsi256_si512(join_eights(parts));
+    return (words)_mm512_inserti64x4(first, join_eights(parts + 2), 1);
+}
 OP narrow low_halves(words v) { return _mm512_cvtepi32_epi16((raw)v); }
 #else
 #define X86(name) _mm256_##name
@@ -35,7 +39,8 @@ OP raw load_every_fourth_row(const uint8_t *p, size_t stride) {
 OP raw load_every_eighth_row(const uint8_t *p, size_t stride) { return (raw)load_whole(p); }
 OP narrow lower(raw v) { return _mm256_castsi256_si128(v); }
 OP narrow upper(raw v) { return _mm256_extracti128_si256(v, 1); }
-OP narrow join_eights(const __m128i *eights) { return eights[0]; }
+OP narrow join_eights(const eight_halves *e) { return (narrow)e[0]; }
+OP words join_parts(const eight_halves *parts) { return (words)_mm256_set_m128i((__m128i)parts[1], (__m128i)parts[0]); }
 OP narrow low_halves(words v) {
     raw halves = _mm256_shuffle_epi8((raw)v, _mm256_set1_epi64x(0x0D0C090805040100));
     return lower(_mm256_permute4x64_epi64(halves, 8));
@@ -45,10 +50,16 @@ OP narrow low_halves(words v) {
 OP floats fused(floats a, floats b, floats c) { return X86(fmadd_ps)(a, b, c); }
 OP floats low_half(words v) { return X86(cvtph_ps)(low_halves(v)); }
 
+/* On its own, or GCC inserts into the last block's register, which chains all the blocks. */
+OP eight_halves load_eight(const uint8_t *p, size_t stride) {
+    eight_halves halves = {0};
+    for (int row = 0; row < 8; row++) halves[row] = read_half(p + row * stride);
+    return halves;
+}
 OP floats load_halves(const uint8_t *p, size_t stride) {
-    uint16_t __attribute__((vector_size(16))) halves[LANES / 8] = {0};
-    for (int lane = 0; lane < LANES; lane++) halves[lane / 8][lane % 8] = read_half(p + lane * stride);
-    return X86(cvtph_ps)(join_eights((const __m128i *)halves));
+    eight_halves halves[LANES / 8];
+    for (int i = 0; i < LANES / 8; i++) halves[i] = load_eight(p + 8 * i * stride, stride);
+    return X86(cvtph_ps)(join_eights(halves));
 }
 
 /* Three rounds of interleaving transpose 8 x 8 halves. A row's second eight are in `upper`. */
@@ -67,10 +78,9 @@ OP words lookup(const uint8_t *table, words index) {
     return (words)X86(shuffle_epi8)(repeat_16_bytes(_mm_loadu_si128((const void *)table)), (raw)index);
 }
 
-OP words move_byte(words v, int from, int to) {
-    words first_bytes = (words)repeat_16_bytes(_mm_set_epi32(12, 8, 4, 0));
-    words others_zeroed = splat_word(0x80808080 & ~(0xFFu << 8 * to));
-    return (words)X86(shuffle_epi8)((raw)v, (raw)((first_bytes + from) << 8 * to | others_zeroed));
+OP words pick_bytes(words v, int a, int b, int c, int d) {
+    words starts = (words)repeat_16_bytes(_mm_set_epi32(12, 8, 4, 0)) * 0x01010101;
+    return (words)X86(shuffle_epi8)((raw)v, (raw)(starts + byte_pattern(a, b, c, d)));
 }
 
 OP void transpose(const uint8_t *p, size_t stride, words *out) {
