@@ -1,10 +1,11 @@
 # What a decoder calls to load a block of LANES rows and emit its spans, and the kernels made of it.
 cdef enum:
-    AHEAD = 384  # bytes that each lane prefetches
+    AHEAD = 360  # bytes that each lane prefetches beyond its block
 
-ctypedef struct Rows:
-    const uint8_t* start
-    size_t stride
+# Memory to prefetch, a little with every span.
+ctypedef struct Stream:
+    const uint8_t* next
+    size_t advance
 
 ctypedef struct Quad:
     words w[4]
@@ -19,6 +20,7 @@ ctypedef struct Progress:
     floats minimum
     Rows unfetched  # the lanes that have not prefetched for this block yet
     int unfetched_count
+    Stream upcoming  # when unpacking, instead
 
 cdef uint32_t NO_FIELDS[SPAN_FIELDS]
 
@@ -35,18 +37,16 @@ ctypedef struct Sink:
 cdef inline Quad load(Rows rows, int offset) noexcept nogil:
     """The 16 bytes at `offset` of each lane's block. They must lie inside the block."""
     cdef Quad quad
-    transpose(rows.start + offset, rows.stride, quad.w)
+    transpose(rows, offset, quad.w)
     return quad
-
-
-cdef inline floats load_half(Rows rows, int offset) noexcept nogil:
-    return load_halves(rows.start + offset, rows.stride)
 
 
 cdef inline void load_words(Rows rows, int offset, int count, words* out) noexcept nogil:
     cdef int i
-    for i in range(count // 4):
-        transpose(rows.start + offset + 16 * i, rows.stride, out + 4 * i)
+    for i in range(count // 8):
+        transpose_twice(rows, offset + 32 * i, out + 8 * i)
+    if count % 8:
+        transpose(rows, offset + 4 * (count - 4), out + count - 4)
 
 
 cdef inline words bits(words v, int start, uint32_t mask) noexcept nogil:
@@ -71,9 +71,14 @@ cdef inline void prefetch_lanes(Sink sink, int count) noexcept nogil:
     cdef int line
     for _ in range(count):
         for line in range((sink.coding.block_bytes + 63) // 64):
-            prefetch(state.unfetched.start + AHEAD + 64 * line)
+            prefetch(state.unfetched.start + sink.coding.block_bytes + AHEAD + 64 * line)
         state.unfetched.start = opaque(state.unfetched.start + state.unfetched.stride)
     state.unfetched_count -= count
+
+
+cdef inline int most_advance(Coding coding) noexcept nogil:
+    """Unpacking prefetches up to half as many bytes as it reads."""
+    return LANES * coding.block_bytes * coding.span // coding.block_weights // 2
 
 
 cdef inline void add_waiting_span(Sink sink) noexcept nogil:
@@ -104,6 +109,9 @@ cdef inline void emit_with_minimum(
         if how.has_minimum:
             unpacked[how.length + 1] = as_words(minimum)
         state.done += 2 * unpacked_words(how)  # a tile's two strips alternate
+        for k in range((most_advance(sink.coding) + 63) // 64):
+            prefetch(state.upcoming.next + 64 * k)
+        state.upcoming.next += state.upcoming.advance
         return
     if sink.coding.block_bytes > 64 and state.unfetched_count:  # a burst would stall
         prefetch_lanes(sink, max(1, LANES * sink.coding.span // sink.coding.block_weights))
@@ -135,6 +143,7 @@ ctypedef struct Call:
     int run  # rows for each lane, one after another; 1 when unpacking
     const uint32_t** x
     void* out  # unpacked spans, totals by row and token, or the Coding
+    Stream upcoming
 
 ctypedef void (*Kernel)(const Call*) noexcept nogil
 
@@ -147,6 +156,7 @@ cdef inline void decode_blocks(
     cdef Sink sink = Sink(arithmetic_of(coding), coding, tokens, &x[0], <words*>call.out, &state)
     cdef Rows rows = call.rows
     cdef int row, t
+    state.upcoming = call.upcoming
     for t in range(tokens):
         x[t] = call.x[t]
     for row in range(call.run):

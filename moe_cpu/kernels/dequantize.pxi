@@ -23,14 +23,16 @@ cdef void dequantize(const Product* p) noexcept nogil:
     cdef floats values[GROUP]
     cdef const Coding* coding = &p.format.coding
     cdef int span_words = 2 * unpacked_words(arithmetic_of(coding[0]))
-    cdef int index, column, span, lane, k, blocks = blocks_per_slice(p)
+    cdef int index, column, count, span, lane, k, blocks = blocks_per_slice(p)
+    cdef Stream idle = Stream(p.rows, 0)
     cdef Strip strip
     cdef float* out
     for index in range(strip_count(p)):
         strip = adjacent_strip(p, index)
         column = 0
         while column < p.width:
-            for span in range(unpack(p, strip, column // coding.block_weights, blocks, spans)):
+            count = unpack(p, strip, column // coding.block_weights, blocks, spans, idle)
+            for span in range(count):
                 span_values(coding, spans + span * span_words, values)
                 for lane in range(LANES):
                     out = p.out + <size_t>(strip.first + lane * strip.step) * p.width + column

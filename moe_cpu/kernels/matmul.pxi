@@ -2,6 +2,7 @@
 cdef enum:
     MAX_RUN = 32
     STREAMS = 4  # in which the tile kernel prefetches
+    UNPACK_TOKENS = 4  # take about as long to multiply as their weights take to unpack
     SLICE_WORDS = 20 * 1024 // (4 * LANES)  # unpacked at a time, to stay in L1
     SLICE_ROOM = SLICE_WORDS + 2 * 16 * 6  # the block that crosses that size
 
@@ -54,7 +55,7 @@ cdef void strips_in_registers(const Product* p, Strip first, int run) noexcept n
     cdef floats totals[2 * MAX_RUN]
     cdef float* out
     cdef int token, tokens, t, square, row, blocks = p.width // p.format.coding.block_weights
-    cdef Call call = Call(ONE_TOKEN, rows_of(p, first), blocks, run, p.x, &totals[0])
+    cdef Call call = Call(ONE_TOKEN, rows_of(p, first), blocks, run, p.x, &totals[0], Stream(NULL, 0))
     for token in range(0, p.tokens, 2):
         tokens = min(2, p.tokens - token)
         call.operation = ONE_TOKEN if tokens == 1 else TWO_TOKENS
@@ -79,7 +80,7 @@ cdef void multiply_in_registers(const Product* p) noexcept nogil:
     cdef int most = MAX_RUN if p.tokens <= 2 else 1  # further pairs find the rows in the cache
     if run > 1 and run * p.row_bytes % 2048 == 0:
         run -= 1  # or all lanes would compete for the same cache sets
-    for index in range(AHEAD // 64 * LANES):
+    for index in range((p.format.coding.block_bytes + AHEAD + 63) // 64 * LANES):
         prefetch(p.rows + index % LANES * run * p.row_bytes + index // LANES * 64)
     while row < run:
         count = min(run - row, most)
@@ -89,13 +90,15 @@ cdef void multiply_in_registers(const Product* p) noexcept nogil:
         strips_in_registers(p, adjacent_strip(p, index), 1)
 
 
-cdef int unpack(const Product* p, Strip strip, int first, int count, words* out) noexcept nogil:
+cdef int unpack(
+    const Product* p, Strip strip, int first, int count, words* out, Stream upcoming
+) noexcept nogil:
     """Up to `count` blocks from block `first` on. Returns the number of spans."""
     cdef const Coding* coding = &p.format.coding
     cdef uint8_t padded[LANES * 64]
     cdef int lane, whole = min(count, p.width // coding.block_weights - first)
     cdef size_t rest = p.row_bytes % coding.block_bytes
-    cdef Call call = Call(UNPACK, rows_of(p, strip), whole, 1, NULL, out)
+    cdef Call call = Call(UNPACK, rows_of(p, strip), whole, 1, NULL, out, upcoming)
     call.rows.start += <size_t>first * coding.block_bytes
     (<Kernel>p.format.kernel)(&call)
     cdef int spans = whole * coding.block_weights // coding.span
@@ -110,7 +113,7 @@ cdef int unpack(const Product* p, Strip strip, int first, int count, words* out)
             call.rows.start + whole * coding.block_bytes + lane * call.rows.stride,
             rest,
         )
-    call = Call(UNPACK, Rows(&padded[0], 64), 1, 1, NULL, out + 2 * spans * coding.span)
+    call.rows, call.blocks, call.out = Rows(&padded[0], 64), 1, out + 2 * spans * coding.span
     (<Kernel>p.format.kernel)(&call)
     return spans + (p.width % coding.block_weights + coding.span - 1) // coding.span
 
@@ -130,9 +133,8 @@ ctypedef struct Slice:
     const words* spans
     int count
     size_t done  # words of x before it
-    const uint8_t* upcoming
-    size_t stream_bytes  # `upcoming` is fetched as STREAMS parts of this size
-    size_t bytes_per_span  # of each
+    Stream upcoming  # the first of STREAMS
+    size_t stream_bytes
 
 
 cdef inline void tile_span(
@@ -161,25 +163,31 @@ cdef inline void tile(
     Arithmetic how, int tokens, Slice* part, const uint32_t** x, floats* out
 ) noexcept nogil:
     cdef const uint32_t* tile_x[TILE_TOKENS]
+    cdef floats held[2 * TILE_TOKENS]
     cdef const words* spans = part.spans
-    cdef const uint8_t* upcoming = part.upcoming
-    cdef size_t done = part.done, line
-    cdef size_t advance = part.bytes_per_span, stream_bytes = part.stream_bytes
+    cdef const uint8_t* upcoming = part.upcoming.next
+    cdef const uint8_t* line = upcoming
+    cdef size_t done = part.done, advance = part.upcoming.advance, stream_bytes = part.stream_bytes
     cdef int i
     for i in range(tokens):
         tile_x[i] = x[i]
+    for i in range(2 * tokens * HOLDS_TOTALS):
+        held[i] = out[i]
     for _ in range(part.count):
-        line = 0
-        while line < advance:
-            for i in range(STREAMS):
-                prefetch(upcoming + i * stream_bytes + line)
-            line += 64
         upcoming += advance
-        # The totals stay in memory, to leave the registers to the sums.
-        tile_span(how, tokens, spans, tile_x, done, <floats*>opaque(<uint8_t*>out))
+        while line < upcoming:
+            for i in range(STREAMS):
+                prefetch(line + i * stream_bytes)
+            line = opaque(line + 64)
+        tile_span(
+            how, tokens, spans, tile_x, done,
+            &held[0] if HOLDS_TOTALS else <floats*>opaque(<uint8_t*>out),
+        )
         spans += 2 * unpacked_words(how)
         done += prepared_words(how)
-    part.upcoming = upcoming
+    for i in range(2 * tokens * HOLDS_TOTALS):
+        out[i] = held[i]
+    part.upcoming.next = upcoming
 
 
 cdef inline int tile_count(int tokens) noexcept nogil:
@@ -233,30 +241,38 @@ cdef void multiply_slice(const Product* p, Slice* part, floats* out) noexcept no
 
 
 cdef void multiply_in_tiles(const Product* p) noexcept nogil:
-    """Unpacks two strips once for all the tokens."""
+    """Unpacks two strips once for all the tokens. Both steps prefetch a share of the next two."""
     cdef words spans[SLICE_ROOM]
     cdef floats totals[2 * MAX_BATCH]
     cdef Strip strips[2]
     cdef const Coding* coding = &p.format.coding
     cdef Arithmetic how = arithmetic_of(coding[0])
     cdef int index, block, s, i, blocks = blocks_per_slice(p)
-    cdef size_t steps = tile_count(p.tokens) * ((p.width + coding.span - 1) // coding.span)
+    cdef size_t row_spans = (p.width + coding.span - 1) // coding.span
+    cdef size_t steps = tile_count(p.tokens) * row_spans
+    cdef int whole = UNPACK_TOKENS + max(UNPACK_TOKENS, p.tokens)
+    cdef Stream early = Stream(NULL, 2 * most_advance(coding[0]) * UNPACK_TOKENS // whole)
+    cdef size_t early_bytes = 2 * row_spans * early.advance
     cdef Slice part
     part.spans = spans
-    part.stream_bytes = 2 * LANES // STREAMS * p.row_bytes
-    part.bytes_per_span = (part.stream_bytes + steps - 1) // steps
+    part.stream_bytes = (max(2 * LANES * p.row_bytes, early_bytes) - early_bytes) // STREAMS
+    part.upcoming.advance = (part.stream_bytes + steps - 1) // steps
     for index in range(0, strip_count(p), 2):
         for s in range(2):
             strips[s] = adjacent_strip(p, index + s)
-        part.upcoming = p.next_rows
+        early.next = p.next_rows
         if index + 2 < strip_count(p):
-            part.upcoming = rows_of(p, adjacent_strip(p, index + 2)).start
+            early.next = rows_of(p, adjacent_strip(p, index + 2)).start
+        part.upcoming.next = early.next + early_bytes
         part.done = 0
         memset(totals, 0, 2 * p.tokens * sizeof(floats))
         block = 0
         while block * coding.block_weights < p.width:
             for s in range(2):
-                part.count = unpack(p, strips[s], block, blocks, spans + s * unpacked_words(how))
+                part.count = unpack(
+                    p, strips[s], block, blocks, spans + s * unpacked_words(how), early
+                )
+                early.next += part.count * early.advance
             multiply_slice(p, &part, totals)
             part.done += part.count * prepared_words(how)
             block += blocks

@@ -69,6 +69,9 @@ cdef inline void span_sums(
     cdef const uint32_t* token
     cdef const uint32_t* fields
     cdef words codes
+    cdef words early[2]
+    # A lone strip has too few sums to hide dot4's latency, so each is made in two halves.
+    cdef bint halved = strips == 1 and how.length == 8 and DOT_MODES == 1
     cdef int k, i
     for k in range(how.length):
         for i in range(tokens * strips):
@@ -83,11 +86,16 @@ cdef inline void span_sums(
                 continue
             if k == 0:
                 sums[i] = dot_begin(how.mode, 0 if fourfold else fields[BIAS], fields[PAIR_BIAS])
+            elif halved and k == 4:
+                early[i] = shift_signed(sums[i], 2) if fourfold else sums[i]
+                sums[i] = splat_word(fields[BIAS] if fourfold else 0)
             elif k == fourfold:
                 sums[i] = dot_quarter(sums[i], fields[BIAS])
             if dot_opposes(how.mode):
                 codes ^= splat_word(fields[SPAN_FIELDS + k])
-            sums[i] = dot4(how.mode, sums[i], codes, token, k)
+            sums[i] = dot4(how.mode, sums[i], codes, token, k, strips)
+            if halved and k == 7:
+                sums[i] += early[i]
 
 
 cdef inline floats add_span(

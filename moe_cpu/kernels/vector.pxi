@@ -3,9 +3,13 @@ cdef extern from * nogil:
     # Declared as the widest scalars, so that Cython hands operators on to C's vectors unchanged.
     ctypedef unsigned long long words
     ctypedef long double floats
+    ctypedef struct Rows:  # one for each lane
+        const uint8_t* start
+        size_t stride
     enum:
         LANES
         TILE_TOKENS
+        HOLDS_TOTALS  # whether a tile's totals fit in registers beside its sums
         SIGN_FLIP  # xor with a signed byte to get the code that dot4 takes
         DOT_MODES
         NO_BYTE
@@ -32,10 +36,9 @@ cdef extern from * nogil:
 
     floats fused(floats, floats, floats)
     floats low_half(words)
-    # A float16 from each of LANES rows.
-    floats load_halves(const uint8_t*, size_t stride)
-    # Sixteen float16 from each of LANES rows.
-    void transpose_halves(const uint8_t*, size_t stride, floats* out)
+    # One float16 from each row, and sixteen.
+    floats load_half(Rows, int offset)
+    void transpose_halves(Rows, int offset, floats* out)
     # By the low four bits of each byte of `index`, whose top bit must be clear.
     words lookup(const uint8_t* table, words index)
     # Both turn each 16-bit index into its 16-bit entry: by scalar loads, and within registers.
@@ -43,15 +46,16 @@ cdef extern from * nogil:
     words search(const words* grid, int size, words indices)
     # Each word is made of its own bytes, from the lowest up. NO_BYTE gives a zero.
     words pick_bytes(words, int first, int second, int third, int fourth)
-    # 16 bytes from each of LANES rows, as four words per lane.
-    void transpose(const uint8_t*, size_t stride, words* out)
+    # 16 bytes from each row as four words per lane, and 32 bytes as eight.
+    void transpose(Rows, int offset, words* out)
+    void transpose_twice(Rows, int offset, words* out)
 
     # bias + the exact sum of codes times int8 activations, over `length` words of four.
     int dot_mode(int largest, int length)
     int dot_centre(int largest, int length)
     bint dot_opposes(int mode)
     words dot_begin(int mode, uint32_t bias, uint32_t pair_bias)
-    words dot4(int mode, words sum, words codes, const uint32_t* x, int k)
+    words dot4(int mode, words sum, words codes, const uint32_t* x, int k, int strips)
     words dot_quarter(words sum, uint32_t bias)  # of a sum of small codes that began at zero
     words dot_end(int mode, words sum, uint32_t bias)
 

@@ -1,6 +1,6 @@
 # The benchmark's yardstick: the fastest way known to get some experts' bytes from memory.
 cdef extern from * nogil:
-    void __builtin_prefetch(const void*, int, int)
+    void __builtin_prefetch(const void*)
 
 cdef enum:
     PARTS = 8  # of a matrix; a task reads its parts as one range
@@ -18,7 +18,7 @@ cdef int64_t touch_lines(const uint8_t* start, size_t size) noexcept nogil:
     cdef int64_t total = 0
     for line in range(lines):
         for stream in range(STREAMS):
-            __builtin_prefetch(start + 64 * (stream * lines + line) + STREAM_AHEAD, 0, 2)
+            __builtin_prefetch(start + 64 * (stream * lines + line) + STREAM_AHEAD)
             total += start[64 * (stream * lines + line)]
     return total
 

@@ -121,7 +121,7 @@ cdef void run_dense(Leader* leader, Work* work) noexcept nogil:
 
 cdef void run_experts(Leader* leader, Work* work) noexcept nogil:
     cdef const Batch* batch
-    cdef int64_t slots = 1, least = 1
+    cdef int64_t slots = 1, least
     cdef int index
     group_by_expert(work)
     for index in range(work.batch_count):
@@ -140,6 +140,8 @@ cdef void run_experts(Leader* leader, Work* work) noexcept nogil:
             pieces(LEAST_CLAIM_VALUES, PIECE * slots),
             pieces(work.width, PIECE * leader.team.threads),
         )
+    else:  # every claim reads all the hidden activations
+        least = max(1, work.width // (4 * PIECE * leader.team.threads))
     run(leader, work, SUM if work.partials else DOWN, sum_experts, pieces(work.width, PIECE), least)
 
 

@@ -96,10 +96,10 @@ cdef inline void decode_q6_k(Rows rows, Sink sink) noexcept nogil:
     cdef int half, span, k
     for half in range(2):
         for span in range(8):
-            if span < 4:
-                load_words(rows, 64 * half + 16 * span, 4, low + 4 * span)
-            if span < 2:
-                load_words(rows, 128 + 32 * half + 16 * span, 4, high + 4 * span)
+            if span == 0 or span == 2:
+                load_words(rows, 64 * half + 16 * span, 8, low + 4 * span)
+            if span == 0:
+                load_words(rows, 128 + 32 * half, 8, high)
             for k in range(4):
                 codes[k] = bits(low[4 * (span % 4) + k], 4 * (span // 4), 0x0F0F0F0F)
                 codes[k] |= bits(high[4 * (span % 2) + k], 2 * (span // 2) - 4, 0x30303030)

@@ -12,19 +12,20 @@ cdef inline void decode_f32(Rows rows, Sink sink) noexcept nogil:
 cdef inline void decode_f16(Rows rows, Sink sink) noexcept nogil:
     cdef floats values[16]
     cdef int span
-    transpose_halves(rows.start, rows.stride, values)
+    transpose_halves(rows, 0, values)
     for span in range(2):
         emit(sink, <words*>values + 8 * span, splat(1))
 
 
 cdef inline void decode_bf16(Rows rows, Sink sink) noexcept nogil:
-    cdef words pairs[4]
+    cdef words pairs[8]
     cdef words values[8]
     cdef int span, k
+    load_words(rows, 0, 8, pairs)
     for span in range(2):
-        load_words(rows, 16 * span, 4, pairs)
         for k in range(4):
-            values[2 * k], values[2 * k + 1] = pairs[k] << 16, pairs[k] & 0xFFFF0000U
+            values[2 * k] = pairs[4 * span + k] << 16
+            values[2 * k + 1] = pairs[4 * span + k] & 0xFFFF0000U
         emit(sink, values, splat(1))
 
 

@@ -2,7 +2,7 @@
 #define LANES 8
 #include "x86.h"
 
-enum { TILE_TOKENS = 5, SIGN_FLIP = 0 };
+enum { TILE_TOKENS = 5, HOLDS_TOTALS = 0, SIGN_FLIP = 0 };
 enum {
     NARROW,   /* a whole span fits int16 */
     CENTRED,  /* it fits once the codes are centred, which pair_bias does; the adds wrap */
@@ -24,7 +24,7 @@ OP words widen(raw pairs) { return (words)_mm256_madd_epi16(pairs, _mm256_set1_e
 OP words dot_begin(int mode, uint32_t bias, uint32_t pair_bias) {
     return splat_word(mode == NARROW ? 0 : mode == CENTRED ? pair_bias : bias);
 }
-OP words dot4(int mode, words sum, words codes, const uint32_t *x, int k) {
+OP words dot4(int mode, words sum, words codes, const uint32_t *x, int k, int strips) {
     raw pairs = _mm256_maddubs_epi16((raw)codes, (raw)splat_word(x[k]));
     if (mode == NARROW && k == 0) return (words)pairs;
     /* Given intrinsics, compilers reassociate the chain of adds and spill. */

@@ -6,7 +6,7 @@
 /* Inlining these would multiply the build time for little speed. */
 #define CALLED static __attribute__((noinline))
 
-enum { TILE_TOKENS = 2, SIGN_FLIP = 0x80 };
+enum { TILE_TOKENS = 2, HOLDS_TOTALS = 0, SIGN_FLIP = 0x80 };
 typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
 
 CALLED floats fused(floats a, floats b, floats c) {
@@ -25,11 +25,12 @@ CALLED words lookup(const uint8_t *table, words index) {
     return (words)found;
 }
 
-CALLED void transpose(const uint8_t *p, size_t stride, words *out) {
+CALLED void gather_words(const uint8_t *p, size_t stride, words *out) {
     words r[LANES];
     for (int lane = 0; lane < LANES; lane++) memcpy(r + lane, p + lane * stride, 16);
     for (int i = 0; i < 4; i++) out[i] = (words){r[0][i], r[1][i], r[2][i], r[3][i]};
 }
+OP void transpose(Rows rows, int offset, words *out) { gather_words(rows.start + offset, rows.stride, out); }
 
 OP words pick_byte(words v, int from) { return from == NO_BYTE ? (words){0} : v >> 8 * from & 0xFF; }
 OP words pick_bytes(words v, int a, int b, int c, int d) {
@@ -37,7 +38,7 @@ OP words pick_bytes(words v, int a, int b, int c, int d) {
 }
 OP words add_halves(shorts v) { return shift_signed((words)v << 16, 16) + shift_signed((words)v, 16); }
 
-OP words dot4(int mode, words sum, words codes, const uint32_t *x, int k) {
+OP words dot4(int mode, words sum, words codes, const uint32_t *x, int k, int strips) {
     words a = splat_word(x[k]);
     shorts even = (shorts)(codes & 0x00FF00FF) * ((shorts)(a << 8) >> 8);
     shorts odd = (shorts)(codes >> 8 & 0x00FF00FF) * ((shorts)a >> 8);

@@ -41,7 +41,19 @@ OP const uint8_t *opaque(const uint8_t *p) {
     __asm__ volatile("" : "+r"(p));
     return p;
 }
-OP void prefetch(const void *p) { __builtin_prefetch(p, 0, 2); }
+OP void prefetch(const void *p) { __builtin_prefetch(p); }
+
+typedef struct { const uint8_t *start; size_t stride; } Rows;
+
+/* x86 reaches sixteen rows from four bases and two strides, if the compiler cannot rearrange them. */
+OP size_t settled(size_t v) {
+    __asm__("" : "+r"(v));
+    return v;
+}
+OP const void *row_at(Rows rows, int row, int offset) {
+    const uint8_t *base = row < 4 ? rows.start : (const uint8_t *)settled((size_t)rows.start + row / 4 * 4 * rows.stride);
+    return base + (row % 4 == 3 ? settled(3 * rows.stride) : row % 4 * rows.stride) + offset;
+}
 
 /* By a constant, which compilers would otherwise turn into a longer series of shifts. */
 OP words times(words v, uint32_t factor) {
@@ -65,7 +77,12 @@ OP words gather(const words *grid, const words *indices) {
     return join_parts(parts);
 }
 
-#if LANES < 16 /* narrower vectors hold too little of a grid */
+#if LANES < 16 /* narrower vectors gain nothing from longer loads, and hold too little of a grid */
+OP void transpose(Rows rows, int offset, words *out);
+OP void transpose_twice(Rows rows, int offset, words *out) {
+    transpose(rows, offset, out);
+    transpose(rows, offset + 16, out + 4);
+}
 enum { MOST_SEARCHED = 0 };
 OP words search(const words *grid, int size, words indices) { __builtin_unreachable(); }
 #endif

@@ -9,15 +9,19 @@
 typedef __m512i raw;
 typedef __m256i narrow;
 OP raw repeat_16_bytes(__m128i v) { return _mm512_broadcast_i32x4(v); }
-OP raw load_every_fourth_row(const uint8_t *p, size_t stride) {
-    raw v = _mm512_castsi128_si512(_mm_loadu_si128((const void *)p));
-    v = _mm512_inserti32x4(v, _mm_loadu_si128((const void *)(p + 4 * stride)), 1);
-    v = _mm512_inserti32x4(v, _mm_loadu_si128((const void *)(p + 8 * stride)), 2);
-    return _mm512_inserti32x4(v, _mm_loadu_si128((const void *)(p + 12 * stride)), 3);
+OP raw load_every_fourth_row(Rows rows, int row, int offset) {
+    raw v = _mm512_castsi128_si512(_mm_loadu_si128(row_at(rows, row, offset)));
+    v = _mm512_inserti32x4(v, _mm_loadu_si128(row_at(rows, row + 4, offset)), 1);
+    v = _mm512_inserti32x4(v, _mm_loadu_si128(row_at(rows, row + 8, offset)), 2);
+    return _mm512_inserti32x4(v, _mm_loadu_si128(row_at(rows, row + 12, offset)), 3);
 }
-OP raw load_every_eighth_row(const uint8_t *p, size_t stride) {
-    raw first = _mm512_castsi256_si512(_mm256_loadu_si256((const void *)p));
-    raw second = _mm512_castsi256_si512(_mm256_loadu_si256((const void *)(p + 8 * stride)));
+OP raw load_two_rows(Rows rows, int first, int second, int offset) {
+    raw v = _mm512_castsi256_si512(_mm256_loadu_si256(row_at(rows, first, offset)));
+    return _mm512_inserti64x4(v, _mm256_loadu_si256(row_at(rows, second, offset)), 1);
+}
+OP raw load_every_eighth_row(Rows rows, int row, int offset) {
+    raw first = _mm512_castsi256_si512(_mm256_loadu_si256(row_at(rows, row, offset)));
+    raw second = _mm512_castsi256_si512(_mm256_loadu_si256(row_at(rows, row + 8, offset)));
     return _mm512_permutex2var_epi64(first, _mm512_set_epi64(11, 10, 3, 2, 9, 8, 1, 0), second);
 }
 OP narrow lower(raw v) { return _mm512_castsi512_si256(v); }
@@ -33,10 +37,10 @@ OP narrow low_halves(words v) { return _mm512_cvtepi32_epi16((raw)v); }
 typedef __m256i raw;
 typedef __m128i narrow;
 OP raw repeat_16_bytes(__m128i v) { return _mm256_broadcastsi128_si256(v); }
-OP raw load_every_fourth_row(const uint8_t *p, size_t stride) {
-    return _mm256_loadu2_m128i((const void *)(p + 4 * stride), (const void *)p);
+OP raw load_every_fourth_row(Rows rows, int row, int offset) {
+    return _mm256_loadu2_m128i(row_at(rows, row + 4, offset), row_at(rows, row, offset));
 }
-OP raw load_every_eighth_row(const uint8_t *p, size_t stride) { return (raw)load_whole(p); }
+OP raw load_every_eighth_row(Rows rows, int row, int offset) { return (raw)load_whole(row_at(rows, row, offset)); }
 OP narrow lower(raw v) { return _mm256_castsi256_si128(v); }
 OP narrow upper(raw v) { return _mm256_extracti128_si256(v, 1); }
 OP narrow join_eights(const eight_halves *e) { return (narrow)e[0]; }
@@ -51,21 +55,21 @@ OP floats fused(floats a, floats b, floats c) { return X86(fmadd_ps)(a, b, c); }
 OP floats low_half(words v) { return X86(cvtph_ps)(low_halves(v)); }
 
 /* On its own, or GCC inserts into the last block's register, which chains all the blocks. */
-OP eight_halves load_eight(const uint8_t *p, size_t stride) {
+OP eight_halves load_eight(Rows rows, int row, int offset) {
     eight_halves halves = {0};
-    for (int row = 0; row < 8; row++) halves[row] = read_half(p + row * stride);
+    for (int i = 0; i < 8; i++) halves[i] = read_half(row_at(rows, row + i, offset));
     return halves;
 }
-OP floats load_halves(const uint8_t *p, size_t stride) {
+OP floats load_half(Rows rows, int offset) {
     eight_halves halves[LANES / 8];
-    for (int i = 0; i < LANES / 8; i++) halves[i] = load_eight(p + 8 * i * stride, stride);
+    for (int i = 0; i < LANES / 8; i++) halves[i] = load_eight(rows, 8 * i, offset);
     return X86(cvtph_ps)(join_eights(halves));
 }
 
 /* Three rounds of interleaving transpose 8 x 8 halves. A row's second eight are in `upper`. */
-OP void transpose_halves(const uint8_t *p, size_t stride, floats *out) {
+OP void transpose_halves(Rows rows, int offset, floats *out) {
     raw v[4][8];
-    for (int i = 0; i < 8; i++) v[0][i] = load_every_eighth_row(p + i * stride, stride);
+    for (int i = 0; i < 8; i++) v[0][i] = load_every_eighth_row(rows, i, offset);
     for (int round = 0; round < 3; round++)
         for (int i = 0; i < 4; i++) {
             v[round + 1][2 * i] = X86(unpacklo_epi16)(v[round][i], v[round][i + 4]);
@@ -83,11 +87,15 @@ OP words pick_bytes(words v, int a, int b, int c, int d) {
     return (words)X86(shuffle_epi8)((raw)v, (raw)(starts + byte_pattern(a, b, c, d)));
 }
 
-OP void transpose(const uint8_t *p, size_t stride, words *out) {
-    raw r[4];
-    for (int i = 0; i < 4; i++) r[i] = load_every_fourth_row(p + i * stride, stride);
+/* Transposes 4 x 4 words in every 16 bytes. */
+OP void interleave(const raw *r, words *out) {
     raw a = X86(unpacklo_epi32)(r[0], r[1]), b = X86(unpackhi_epi32)(r[0], r[1]);
     raw c = X86(unpacklo_epi32)(r[2], r[3]), d = X86(unpackhi_epi32)(r[2], r[3]);
     out[0] = (words)X86(unpacklo_epi64)(a, c), out[1] = (words)X86(unpackhi_epi64)(a, c);
     out[2] = (words)X86(unpacklo_epi64)(b, d), out[3] = (words)X86(unpackhi_epi64)(b, d);
+}
+OP void transpose(Rows rows, int offset, words *out) {
+    raw r[4];
+    for (int i = 0; i < 4; i++) r[i] = load_every_fourth_row(rows, i, offset);
+    interleave(r, out);
 }
