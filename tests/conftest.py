@@ -16,11 +16,12 @@ def rng():
 
 @pytest.fixture(scope="session")
 def pools():
-    """Every ISA with every way of choosing kernels, on different numbers of threads."""
+    """Every ISA with every way of choosing kernels and prefetching, on different numbers of threads."""
     made = [
-        moe_cpu.ExpertPool(threads, isa, guard)
+        moe_cpu.ExpertPool(threads, isa, guard, linear_prefetch=linear)
         for isa in moe_cpu.available_isas()
         for threads, guard in ((1, 2), (3, 0), (2, 8))
+        for linear in (False, True)[: 1 + (isa == "avx512")]
     ]
     yield made
     for pool in made:

@@ -32,10 +32,15 @@ def test_a_keyword_beats_the_environment_which_beats_the_default(monkeypatch):
         "ISA": "Portable",
         "NT_GUARD": "0",
         "SPIN_US": "7",
+        "LINEAR_PREFETCH": "1",
         "PROFILE": "",
     }.items():
         monkeypatch.setenv(f"MOE_CPU_{name}", value)
-    assert repr(ExpertPool()) == "ExpertPool(threads=3, isa='portable', nt_guard=0, spin_us=7)"
+    assert repr(ExpertPool()) == (
+        "ExpertPool(threads=3, isa='portable', nt_guard=0, spin_us=7, linear_prefetch=False)"
+    )
+    assert ExpertPool(isa=default.isa).linear_prefetch == (default.isa == "avx512")
+    assert not ExpertPool(isa=default.isa, linear_prefetch=False).linear_prefetch
     pool = ExpertPool(threads=1, isa=default.isa, nt_guard=1, spin_us=0)
     assert (pool.threads, pool.isa, pool.nt_guard, pool.spin_us) == (1, default.isa, 1, 0)
 
@@ -48,6 +53,7 @@ def test_a_keyword_beats_the_environment_which_beats_the_default(monkeypatch):
         ("THREADS", "two", "1 to 1024"),
         ("NT_GUARD", "-1", "0 to 8"),
         ("SPIN_US", "1.5", "0 to 1000000"),
+        ("LINEAR_PREFETCH", "2", "0 to 1"),
         ("PROFILE", "yes", "0 to 1"),
     ],
 )
@@ -58,6 +64,16 @@ def test_a_bad_setting_lists_the_good_ones(monkeypatch, name, value, good):
     monkeypatch.setenv(f"MOE_CPU_{name}", value)
     with pytest.raises(ValueError, match=f"^MOE_CPU_{name} is .*{good}"):
         ExpertPool()
+
+
+@pytest.mark.parametrize(
+    ("signature", "linear"),
+    [(0x606A6, False), (0xA00F11, False), (0xA10F11, False), (0xB00F21, True), (0, False)],
+    ids=["Ice Lake", "Zen 3", "Zen 4", "Zen 5", "Arm"],
+)
+def test_only_zen_5_and_later_prefetch_one_stream(monkeypatch, signature, linear):
+    monkeypatch.setitem(moe_cpu.kernels._REGISTERS, "leaf1_eax", signature)
+    assert moe_cpu.kernels.prefers_one_stream() == linear
 
 
 HASWELL = {"leaf1_ecx": 0x7FFAFBFF, "leaf7_ebx": 0x27AB, "xcr0": 7}

@@ -1,6 +1,8 @@
 # What a decoder calls to load a block of LANES rows and emit its spans, and the kernels made of it.
 cdef enum:
-    AHEAD = 360  # bytes that each lane prefetches beyond its block
+    # Bytes that each lane prefetches beyond its block: from memory, and behind a linear stream.
+    AHEAD = 360
+    AHEAD_IN_CACHE = 32
 
 # Memory to prefetch, a little with every span.
 ctypedef struct Stream:
@@ -18,9 +20,9 @@ ctypedef struct Progress:
     const uint32_t* fields[2]
     floats scale
     floats minimum
-    Rows unfetched  # the lanes that have not prefetched for this block yet
+    Rows unfetched  # for the lanes that have not prefetched during this block yet
     int unfetched_count
-    Stream upcoming  # when unpacking, instead
+    Stream upcoming
 
 cdef uint32_t NO_FIELDS[SPAN_FIELDS]
 
@@ -29,6 +31,7 @@ ctypedef struct Sink:
     Arithmetic arithmetic
     Coding coding
     int tokens  # 0 stores the spans instead of multiplying them
+    bint linear  # as in Product
     const uint32_t** x
     words* unpacked
     Progress* progress
@@ -66,19 +69,38 @@ cdef inline words byte(words v, int index) noexcept nogil:
     return move_byte(v, index, 0)
 
 
+cdef inline void prefetch_bytes(const uint8_t* start, int size, bint into_l1) noexcept nogil:
+    cdef int line
+    for line in range((size + 63) // 64):
+        prefetch(start + 64 * line, into_l1)
+
+
 cdef inline void prefetch_lanes(Sink sink, int count) noexcept nogil:
     cdef Progress* state = sink.progress
-    cdef int line
     for _ in range(count):
-        for line in range((sink.coding.block_bytes + 63) // 64):
-            prefetch(state.unfetched.start + sink.coding.block_bytes + AHEAD + 64 * line)
+        prefetch_bytes(state.unfetched.start, sink.coding.block_bytes, sink.linear)
         state.unfetched.start = opaque(state.unfetched.start + state.unfetched.stride)
     state.unfetched_count -= count
 
 
-cdef inline int most_advance(Coding coding) noexcept nogil:
-    """Unpacking prefetches up to half as many bytes as it reads."""
-    return LANES * coding.block_bytes * coding.span // coding.block_weights // 2
+cdef inline int span_bytes(Coding coding) noexcept nogil:
+    """Of all the lanes."""
+    return (LANES * coding.block_bytes * coding.span - 1) // coding.block_weights + 1
+
+
+cdef inline void prefetch_for_span(Sink sink) noexcept nogil:
+    """Spreads the prefetches over a block's spans, as a burst would stall."""
+    cdef Progress* state = sink.progress
+    cdef int lanes = max(1, LANES * sink.coding.span // sink.coding.block_weights)
+    if sink.tokens == 0:  # the tile kernel does the other half, or more
+        prefetch_bytes(state.upcoming.next, span_bytes(sink.coding) // 2, sink.linear)
+        state.upcoming.next += state.upcoming.advance
+        return
+    if sink.linear:
+        prefetch_bytes(state.upcoming.next, span_bytes(sink.coding), True)
+        state.upcoming.next += span_bytes(sink.coding)
+    if sink.coding.block_bytes > 64 and state.unfetched_count:
+        prefetch_lanes(sink, lanes)
 
 
 cdef inline void add_waiting_span(Sink sink) noexcept nogil:
@@ -100,6 +122,7 @@ cdef inline void emit_with_minimum(
     cdef words* unpacked
     cdef words sums[2]
     cdef int k, t, fourfold = 4 if sink.coding.order >= PLANES_OF_4 else 0
+    prefetch_for_span(sink)
     if sink.tokens == 0:
         unpacked = sink.unpacked + state.done
         for k in range(how.length):
@@ -109,12 +132,7 @@ cdef inline void emit_with_minimum(
         if how.has_minimum:
             unpacked[how.length + 1] = as_words(minimum)
         state.done += 2 * unpacked_words(how)  # a tile's two strips alternate
-        for k in range((most_advance(sink.coding) + 63) // 64):
-            prefetch(state.upcoming.next + 64 * k)
-        state.upcoming.next += state.upcoming.advance
         return
-    if sink.coding.block_bytes > 64 and state.unfetched_count:  # a burst would stall
-        prefetch_lanes(sink, max(1, LANES * sink.coding.span // sink.coding.block_weights))
     span_sums(how, fourfold, 1, sink.tokens, codes, sink.x, state.done, sums)
     add_waiting_span(sink)
     for t in range(sink.tokens):
@@ -144,18 +162,21 @@ ctypedef struct Call:
     const uint32_t** x
     void* out  # unpacked spans, totals by row and token, or the Coding
     Stream upcoming
+    bint linear
 
 ctypedef void (*Kernel)(const Call*) noexcept nogil
 
 
 cdef inline void decode_blocks(
-    const Call* call, Decoder decode, Coding coding, int tokens
+    const Call* call, Decoder decode, Coding coding, int tokens, bint linear
 ) noexcept nogil:
     cdef const uint32_t* x[2]
     cdef Progress state
-    cdef Sink sink = Sink(arithmetic_of(coding), coding, tokens, &x[0], <words*>call.out, &state)
+    cdef Sink sink = Sink(
+        arithmetic_of(coding), coding, tokens, linear, &x[0], <words*>call.out, &state
+    )
     cdef Rows rows = call.rows
-    cdef int row, t
+    cdef int row, t, ahead = coding.block_bytes + (AHEAD_IN_CACHE if linear else AHEAD)
     state.upcoming = call.upcoming
     for t in range(tokens):
         x[t] = call.x[t]
@@ -165,9 +186,10 @@ cdef inline void decode_blocks(
         for t in range(tokens):
             state.totals[t], state.sums[t], state.fields[t] = splat(0), splat_word(0), &NO_FIELDS[0]
         for _ in range(call.blocks):
-            state.unfetched, state.unfetched_count = rows, LANES
+            state.unfetched = Rows(rows.start + ahead, rows.stride)
+            state.unfetched_count = LANES
             # A small block prefetches when it enters a line; a large one does so as it emits.
-            if tokens and <int>(<size_t>rows.start & 63) < coding.block_bytes <= 64:
+            if tokens and not linear and <int>(<size_t>rows.start & 63) < coding.block_bytes <= 64:
                 prefetch_lanes(sink, LANES)
             decode(rows, sink)
             # Or the compiler keeps a pointer for every lane and offset, and spills them all.
@@ -178,13 +200,22 @@ cdef inline void decode_blocks(
             (<floats*>call.out)[row * tokens + t] = state.totals[t]
 
 
-cdef inline void serve(const Call* call, Decoder decode, Coding coding) noexcept nogil:
-    """Builds all three kernels of a format from its decoder."""
+cdef inline void operate(
+    const Call* call, Decoder decode, Coding coding, bint linear
+) noexcept nogil:
     if call.operation == ONE_TOKEN:
-        decode_blocks(call, decode, coding, 1)
+        decode_blocks(call, decode, coding, 1, linear)
     elif call.operation == TWO_TOKENS:
-        decode_blocks(call, decode, coding, 2)
-    elif call.operation == UNPACK:
-        decode_blocks(call, decode, coding, 0)
+        decode_blocks(call, decode, coding, 2, linear)
     else:
+        decode_blocks(call, decode, coding, 0, linear)
+
+
+cdef inline void serve(const Call* call, Decoder decode, Coding coding) noexcept nogil:
+    """Builds all the kernels of a format from its decoder."""
+    if call.operation == DESCRIBE:
         (<Coding*>call.out)[0] = coding
+    elif LANES == 16 and call.linear:  # no CPU that gains from it has narrower vectors
+        operate(call, decode, coding, True)
+    else:
+        operate(call, decode, coding, False)

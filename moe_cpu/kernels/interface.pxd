@@ -44,7 +44,8 @@ ctypedef struct Product:
     bint tiled  # required where the width is not a whole number of blocks
     float* out
     size_t out_stride
-    const uint8_t* next_rows  # where the caller goes on; only prefetched
+    const uint8_t* next_rows  # where the caller goes on, or NULL; only prefetched
+    bint linear  # prefetch one stream into L1, instead of many into L2
 
 cdef enum ActivationKind:
     SILU

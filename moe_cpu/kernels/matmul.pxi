@@ -26,6 +26,13 @@ cdef inline Rows rows_of(const Product* p, Strip strip) noexcept nogil:
     return Rows(p.rows + strip.first * p.row_bytes, strip.step * p.row_bytes)
 
 
+cdef inline const uint8_t* upcoming_rows(const Product* p, int index) noexcept nogil:
+    """What to prefetch for strip `index`. With nothing to follow, that is rows already read."""
+    if index < strip_count(p):
+        return rows_of(p, adjacent_strip(p, index)).start
+    return p.next_rows if p.next_rows else rows_of(p, adjacent_strip(p, max(0, index - 2))).start
+
+
 cdef inline void store_strip(
     const Product* p, Strip strip, int token, floats totals
 ) noexcept nogil:
@@ -50,12 +57,16 @@ cdef inline void store_square(
         store_whole(out + lane * step, with_one_nan(as_floats(rows[lane])))
 
 
-cdef void strips_in_registers(const Product* p, Strip first, int run) noexcept nogil:
+cdef void strips_in_registers(
+    const Product* p, Strip first, int run, const uint8_t* upcoming
+) noexcept nogil:
     """`first`, and the strips that start one row later each."""
     cdef floats totals[2 * MAX_RUN]
     cdef float* out
     cdef int token, tokens, t, square, row, blocks = p.width // p.format.coding.block_weights
-    cdef Call call = Call(ONE_TOKEN, rows_of(p, first), blocks, run, p.x, &totals[0], Stream(NULL, 0))
+    cdef Call call
+    call.rows, call.blocks, call.run, call.out = rows_of(p, first), blocks, run, &totals[0]
+    call.upcoming, call.linear = Stream(upcoming, 0), p.linear
     for token in range(0, p.tokens, 2):
         tokens = min(2, p.tokens - token)
         call.operation = ONE_TOKEN if tokens == 1 else TWO_TOKENS
@@ -74,20 +85,23 @@ cdef void strips_in_registers(const Product* p, Strip first, int run) noexcept n
                 store_square(out + row, first.step, totals + row * tokens + t, tokens)
 
 
-cdef void multiply_in_registers(const Product* p) noexcept nogil:
-    """Each lane walks its own run of rows, as memory serves many streams faster than one."""
-    cdef int run = p.row_count // LANES, row = 0, count, index
+cdef int runs_in_registers(const Product* p) noexcept nogil:
+    """Gives each lane its own run of rows, and so its own stream. Returns the strips done."""
+    cdef int run = p.row_count // LANES, row, index
     cdef int most = MAX_RUN if p.tokens <= 2 else 1  # further pairs find the rows in the cache
     if run > 1 and run * p.row_bytes % 2048 == 0:
         run -= 1  # or all lanes would compete for the same cache sets
     for index in range((p.format.coding.block_bytes + AHEAD + 63) // 64 * LANES):
-        prefetch(p.rows + index % LANES * run * p.row_bytes + index // LANES * 64)
-    while row < run:
-        count = min(run - row, most)
-        strips_in_registers(p, Strip(row, run), count)
-        row += count
-    for index in range(run, strip_count(p)):
-        strips_in_registers(p, adjacent_strip(p, index), 1)
+        prefetch(p.rows + index % LANES * run * p.row_bytes + index // LANES * 64, False)
+    for row from 0 <= row < run by most:
+        strips_in_registers(p, Strip(row, run), min(run - row, most), NULL)
+    return run
+
+
+cdef void multiply_in_registers(const Product* p) noexcept nogil:
+    cdef int index
+    for index in range(0 if p.linear else runs_in_registers(p), strip_count(p)):
+        strips_in_registers(p, adjacent_strip(p, index), 1, upcoming_rows(p, index + 1))
 
 
 cdef int unpack(
@@ -98,7 +112,7 @@ cdef int unpack(
     cdef uint8_t padded[LANES * 64]
     cdef int lane, whole = min(count, p.width // coding.block_weights - first)
     cdef size_t rest = p.row_bytes % coding.block_bytes
-    cdef Call call = Call(UNPACK, rows_of(p, strip), whole, 1, NULL, out, upcoming)
+    cdef Call call = Call(UNPACK, rows_of(p, strip), whole, 1, NULL, out, upcoming, p.linear)
     call.rows.start += <size_t>first * coding.block_bytes
     (<Kernel>p.format.kernel)(&call)
     cdef int spans = whole * coding.block_weights // coding.span
@@ -135,6 +149,7 @@ ctypedef struct Slice:
     size_t done  # words of x before it
     Stream upcoming  # the first of STREAMS
     size_t stream_bytes
+    bint into_l1
 
 
 cdef inline void tile_span(
@@ -167,6 +182,7 @@ cdef inline void tile(
     cdef const words* spans = part.spans
     cdef const uint8_t* upcoming = part.upcoming.next
     cdef const uint8_t* line = upcoming
+    cdef bint into_l1 = LANES == 16 and part.into_l1
     cdef size_t done = part.done, advance = part.upcoming.advance, stream_bytes = part.stream_bytes
     cdef int i
     for i in range(tokens):
@@ -177,7 +193,7 @@ cdef inline void tile(
         upcoming += advance
         while line < upcoming:
             for i in range(STREAMS):
-                prefetch(line + i * stream_bytes)
+                prefetch(line + i * stream_bytes, into_l1)
             line = opaque(line + 64)
         tile_span(
             how, tokens, spans, tile_x, done,
@@ -251,18 +267,17 @@ cdef void multiply_in_tiles(const Product* p) noexcept nogil:
     cdef size_t row_spans = (p.width + coding.span - 1) // coding.span
     cdef size_t steps = tile_count(p.tokens) * row_spans
     cdef int whole = UNPACK_TOKENS + max(UNPACK_TOKENS, p.tokens)
-    cdef Stream early = Stream(NULL, 2 * most_advance(coding[0]) * UNPACK_TOKENS // whole)
+    cdef Stream early = Stream(NULL, span_bytes(coding[0]) * UNPACK_TOKENS // whole)
     cdef size_t early_bytes = 2 * row_spans * early.advance
     cdef Slice part
     part.spans = spans
     part.stream_bytes = (max(2 * LANES * p.row_bytes, early_bytes) - early_bytes) // STREAMS
     part.upcoming.advance = (part.stream_bytes + steps - 1) // steps
+    part.into_l1 = p.linear
     for index in range(0, strip_count(p), 2):
         for s in range(2):
             strips[s] = adjacent_strip(p, index + s)
-        early.next = p.next_rows
-        if index + 2 < strip_count(p):
-            early.next = rows_of(p, adjacent_strip(p, index + 2)).start
+        early.next = upcoming_rows(p, index + 2)
         part.upcoming.next = early.next + early_bytes
         part.done = 0
         memset(totals, 0, 2 * p.tokens * sizeof(floats))

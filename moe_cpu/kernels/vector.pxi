@@ -31,7 +31,7 @@ cdef extern from * nogil:
     words bytes_above(words, uint8_t)
     float lane_of(floats, int)
     const uint8_t* opaque(const uint8_t*)
-    void prefetch(const void*)
+    void prefetch(const void*, bint into_l1)
     void store_now(const words*)
 
     floats fused(floats, floats, floats)

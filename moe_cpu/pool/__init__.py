@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from moe_cpu.kernels import load_kernels
+from moe_cpu.kernels import load_kernels, prefers_one_stream
 from moe_cpu.pool import openmp, settings
 from moe_cpu.pool._native import PATH_NAMES, STAGE_NAMES, Engine, Plan, Window
 from moe_cpu.pool.cores import default_threads
@@ -35,6 +35,7 @@ class ExpertPool:
         isa: str | None = None,
         nt_guard: int | None = None,
         spin_us: int | None = None,
+        linear_prefetch: bool | None = None,
     ) -> None:
         self._size = settings.integer(
             "threads", threads, default_threads(), 1, settings.MAX_THREADS
@@ -42,6 +43,8 @@ class ExpertPool:
         self._isa = settings.isa(isa)
         self._nt_guard = settings.integer("nt_guard", nt_guard, 2, 0, settings.MAX_NT_GUARD)
         self._spin_us = settings.integer("spin_us", spin_us, 500, 0, settings.MAX_SPIN_US)
+        linear = settings.integer("linear_prefetch", linear_prefetch, prefers_one_stream(), 0, 1)
+        self._linear_prefetch = bool(linear) and self._isa == "avx512"
         self._profile = settings.integer("profile", None, 0, 0, 1)
         self._kernels = load_kernels(self._isa)
         self._closed = False
@@ -65,6 +68,10 @@ class ExpertPool:
         return self._spin_us
 
     @property
+    def linear_prefetch(self) -> bool:
+        return self._linear_prefetch
+
+    @property
     def closed(self) -> bool:
         return self._closed
 
@@ -85,8 +92,8 @@ class ExpertPool:
 
     def __repr__(self) -> str:
         return (
-            f"ExpertPool(threads={self.threads}, isa={self.isa!r}, "
-            f"nt_guard={self.nt_guard}, spin_us={self.spin_us})"
+            f"ExpertPool(threads={self.threads}, isa={self.isa!r}, nt_guard={self.nt_guard}, "
+            f"spin_us={self.spin_us}, linear_prefetch={self.linear_prefetch})"
         )
 
     def _new_plan(self) -> Plan:
@@ -104,7 +111,7 @@ class ExpertPool:
         return self._current().submit(windows, result)
 
     def _start(self) -> Threads:
-        threads = Threads(self._size, self._nt_guard, self._spin_us)
+        threads = Threads(self._size, self._nt_guard, self._spin_us, self._linear_prefetch)
         self._forked = False
         self._finalizer = weakref.finalize(self, threads.engine.close)
         self._finalizer.atexit = False

@@ -103,7 +103,7 @@ cdef class Engine:
     cdef Queued* last
     cdef bint queue_idle, closed
 
-    def __cinit__(self, int threads, int guard, int64_t spin_us):
+    def __cinit__(self, int threads, int guard, int64_t spin_us, bint linear):
         cdef Team* team = &self.leader.team
         team.workers = <Worker*>calloc(threads, sizeof(Worker))
         if team.workers == NULL:
@@ -112,7 +112,7 @@ cdef class Engine:
         team.spin_ns = 1000 * spin_us
         for seat in range(1, threads):
             team.workers[seat].bell = new_lock(True)
-        self.leader.guard = guard
+        self.leader.guard, self.leader.linear = guard, linear
         self.leader.turn = new_lock(False)
         self.queue_lock = new_lock(False)
         self.queue_bell = new_lock(True)
@@ -141,7 +141,7 @@ cdef class Engine:
 
     def read_experts(self, Plan plan not None, const int64_t[::1] experts not None):
         """Reads these routed experts' bytes and computes nothing: the memory roof."""
-        cdef Reading reading = Reading(&plan.operands.routed, &experts[0], 0)
+        cdef Reading reading = Reading(&plan.operands.routed, &experts[0], self.leader.linear, 0)
         with nogil:
             PyThread_acquire_lock(self.leader.turn, WAIT_LOCK)
             run_stage(

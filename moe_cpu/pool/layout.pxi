@@ -26,6 +26,7 @@ ctypedef struct Work:
     const Kernels* kernels
     const Operands* operands
     int guard
+    bint linear
     int tokens
     int width
     int top_k

@@ -131,6 +131,7 @@ cdef inline Product product_of(const Matrix* matrix, int expert, int row, int co
     product.row_bytes = matrix.row_bytes
     product.row_count = count
     product.width = matrix.width
+    product.linear = False
     return product
 
 

@@ -1,6 +1,6 @@
 # The benchmark's yardstick: the fastest way known to get some experts' bytes from memory.
 cdef extern from * nogil:
-    void __builtin_prefetch(const void*)
+    void __builtin_prefetch(const void*, int, int)
 
 cdef enum:
     PARTS = 8  # of a matrix; a task reads its parts as one range
@@ -10,16 +10,22 @@ cdef enum:
 ctypedef struct Reading:
     const Bank* bank
     const int64_t* experts
+    bint into_l1
     int64_t checksum
 
 
-cdef int64_t touch_lines(const uint8_t* start, size_t size) noexcept nogil:
+cdef int64_t touch_lines(const uint8_t* start, size_t size, bint into_l1) noexcept nogil:
     cdef int64_t line, stream, lines = size // 64 // STREAMS
     cdef int64_t total = 0
+    cdef const uint8_t* at
     for line in range(lines):
         for stream in range(STREAMS):
-            __builtin_prefetch(start + 64 * (stream * lines + line) + STREAM_AHEAD)
-            total += start[64 * (stream * lines + line)]
+            at = start + 64 * (stream * lines + line)
+            if into_l1:
+                __builtin_prefetch(at + STREAM_AHEAD, 0, 3)
+            else:
+                __builtin_prefetch(at + STREAM_AHEAD, 0, 2)
+            total += at[0]
     return total
 
 
@@ -36,5 +42,6 @@ cdef void read_parts(void* context, int64_t begin, int64_t end, int seat) noexce
             total += touch_lines(
                 row_address(matrix, reading.experts[index // 3], 0) + first * part_bytes,
                 (last - first) * part_bytes,
+                reading.into_l1,
             )
     shared_add(&reading.checksum, total)

@@ -38,6 +38,7 @@ ctypedef struct Counts:
 ctypedef struct Leader:
     Team team
     int guard
+    bint linear
     # The rest belongs to whoever holds `turn`.
     PyThread_type_lock turn
     OpenMp openmp
@@ -174,7 +175,7 @@ cdef bint run_window(Leader* leader, Work* work, OpenMp openmp) noexcept nogil:
     if reserved:
         fegetenv(&callers)
         fesetenv(FE_DFL_ENV)  # flush-to-zero and rounding modes would change the bits
-        work.guard = leader.guard
+        work.guard, work.linear = leader.guard, leader.linear
         leader.openmp = openmp
         leader.counts.windows += 1
         leader.counts.tokens += work.tokens

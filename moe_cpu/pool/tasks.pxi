@@ -25,7 +25,8 @@ cdef void project(
     product.tiled = is_tiled(work, matrix, tokens)
     product.out = out
     product.out_stride = out_stride
-    product.next_rows = next_rows if next_rows else product.rows + count * matrix.row_bytes
+    product.next_rows = next_rows
+    product.linear = work.linear
     work.kernels.multiply(&product)
     if matrix.bias or matrix.scale:
         for t in range(tokens):
@@ -127,19 +128,14 @@ cdef void project_slots(
 
 
 cdef void gate_up_rows(
-    const Work* work, const Batch* batch, int row, int count, float* seat
+    const Work* work, const Batch* batch, int row, int count, float* seat, const uint8_t* next_rows
 ) noexcept nogil:
     cdef const Bank* bank = batch.bank
     cdef float* gate = seat + SEAT_FLOATS if bank.gate.data else NULL
-    cdef const uint8_t* next_rows = NULL
     if gate:
         project_slots(
             work, batch, &bank.gate, row, count, gate, row_address(&bank.up, batch.expert, row)
         )
-        if row + count < bank.up.rows:
-            next_rows = row_address(&bank.gate, batch.expert, row + count)
-        elif batch + 1 < work.batches + work.batch_count and batch[1].bank == bank:
-            next_rows = row_address(&bank.gate, batch[1].expert, 0)
     project_slots(work, batch, &bank.up, row, count, seat, next_rows)
     work.kernels.activate(bank.activation, gate, seat, batch.tokens * count)
     work.kernels.prepare(
@@ -150,17 +146,13 @@ cdef void gate_up_rows(
 
 cdef void project_hidden(
     const Work* work, const Batch* batch, int row, int count,
-    float* out, size_t out_stride, int next_row,
+    float* out, size_t out_stride, const uint8_t* next_rows,
 ) noexcept nogil:
-    """The caller goes on at `next_row` of the next batch."""
     cdef const uint32_t* x[MAX_BATCH]
-    cdef const uint8_t* next_rows = NULL
     cdef size_t stride = hidden_stride(batch.bank)
     cdef int t
     for t in range(batch.tokens):
         x[t] = batch.hidden + t * stride
-    if next_row >= 0 and batch + 1 < work.batches + work.batch_count:
-        next_rows = row_address(&batch[1].bank.down, batch[1].expert, next_row)
     project(
         work, &batch.bank.down, batch.expert, row, count,
         x, batch.tokens, out, out_stride, next_rows,
@@ -171,10 +163,10 @@ cdef inline float* partials_of(const Work* work, const Batch* batch) noexcept no
     return work.partials + <size_t>batch.first_slot * work.width
 
 
-cdef void down_rows(const Work* work, const Batch* batch, int row, int count) noexcept nogil:
-    project_hidden(
-        work, batch, row, count, partials_of(work, batch) + row, work.width,
-        0 if row + count == work.width else -1,
+cdef inline const uint8_t* first_read(const Batch* batch, int row, bint is_down) noexcept nogil:
+    cdef const Bank* bank = batch.bank
+    return row_address(
+        &bank.down if is_down else &bank.gate if bank.gate.data else &bank.up, batch.expert, row
     )
 
 
@@ -187,6 +179,7 @@ cdef inline void for_claimed_rows(
 ) noexcept nogil:
     """Runs the pieces whose first unit lies in [begin, end)."""
     cdef const Batch* batch
+    cdef const uint8_t* next_rows
     cdef int64_t row, end_row, count
     cdef int middle, index = 0, limit = work.batch_count
     while limit - index > 1:
@@ -203,10 +196,18 @@ cdef inline void for_claimed_rows(
         )
         while row < end_row:
             count = min(end_row - row, rows_per_pass(batch.tokens))
-            if is_down:
-                down_rows(work, batch, row, count)
+            if row + count < end_row:
+                next_rows = first_read(batch, row + count, is_down)
+            elif index + 1 < work.batch_count and batch[1].first_unit < end:
+                next_rows = first_read(batch + 1, 0, is_down)
             else:
-                gate_up_rows(work, batch, row, count, seat_scratch(work, seat))
+                next_rows = NULL
+            if is_down:
+                project_hidden(
+                    work, batch, row, count, partials_of(work, batch) + row, work.width, next_rows
+                )
+            else:
+                gate_up_rows(work, batch, row, count, seat_scratch(work, seat), next_rows)
             row += count
         index += 1
 
@@ -237,6 +238,7 @@ cdef void sum_experts(void* context, int64_t begin, int64_t end, int seat) noexc
     """Owns pieces of the output's columns, and adds the experts to them in order."""
     cdef const Work* work = <Work*>context
     cdef const Batch* batch
+    cdef const uint8_t* next_rows
     cdef float* scratch = seat_scratch(work, seat)
     cdef int index, token, count, column = begin * PIECE, end_column = min(end * PIECE, work.width)
     while column < end_column:
@@ -249,7 +251,10 @@ cdef void sum_experts(void* context, int64_t begin, int64_t end, int seat) noexc
             batch = work.batches + index
             if work.partials:
                 add_slots(work, batch, column, count, partials_of(work, batch) + column, work.width)
-            else:
-                project_hidden(work, batch, column, count, scratch, count, column)
-                add_slots(work, batch, column, count, scratch, count)
+                continue
+            next_rows = NULL
+            if index + 1 < work.batch_count:
+                next_rows = first_read(batch + 1, column, True)
+            project_hidden(work, batch, column, count, scratch, count, next_rows)
+            add_slots(work, batch, column, count, scratch, count)
         column += count

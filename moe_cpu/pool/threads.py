@@ -14,8 +14,8 @@ CLOSED = "the pool is closed"
 class Threads:
     """Workers, a leader for submitted windows, and threads that hand results to futures."""
 
-    def __init__(self, count: int, nt_guard: int, spin_us: int) -> None:
-        self.engine = Engine(count, nt_guard, spin_us)
+    def __init__(self, count: int, nt_guard: int, spin_us: int, linear_prefetch: bool) -> None:
+        self.engine = Engine(count, nt_guard, spin_us, linear_prefetch)
         self._pending: set[Future[Any]] = set()
         # Several, so that a future's callback may wait for another future.
         self._finishers = ThreadPoolExecutor(4, "moe_cpu-future")

@@ -41,7 +41,10 @@ OP const uint8_t *opaque(const uint8_t *p) {
     __asm__ volatile("" : "+r"(p));
     return p;
 }
-OP void prefetch(const void *p) { __builtin_prefetch(p); }
+OP void prefetch(const void *p, int into_l1) {
+    if (into_l1) __builtin_prefetch(p, 0, 3);
+    else __builtin_prefetch(p, 0, 2);
+}
 
 typedef struct { const uint8_t *start; size_t stride; } Rows;
 
