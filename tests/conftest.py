@@ -16,7 +16,7 @@ def rng():
 
 @pytest.fixture(scope="session")
 def pools():
-    """Every ISA with every way of choosing kernels and prefetching, on different numbers of threads."""
+    """Every ISA with every way of choosing kernels and of prefetching, on 1 to 3 threads."""
     made = [
         moe_cpu.ExpertPool(threads, isa, guard, linear_prefetch=linear)
         for isa in moe_cpu.available_isas()

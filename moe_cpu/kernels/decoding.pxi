@@ -158,7 +158,8 @@ ctypedef struct Call:
     Operation operation
     Rows rows
     int blocks
-    int run  # rows for each lane, one after another; 1 when unpacking
+    int run  # rows for each lane; 1 when unpacking
+    size_t gap  # bytes between them
     const uint32_t** x
     void* out  # unpacked spans, totals by row and token, or the Coding
     Stream upcoming
@@ -198,6 +199,7 @@ cdef inline void decode_blocks(
         add_waiting_span(sink)
         for t in range(tokens):
             (<floats*>call.out)[row * tokens + t] = state.totals[t]
+        rows.start += call.gap
 
 
 cdef inline void operate(
