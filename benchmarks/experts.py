@@ -12,7 +12,7 @@ import moe_cpu
 from moe_cpu import synthetic
 from moe_cpu.bench import ggml
 from moe_cpu.bench.plot import plot_times
-from moe_cpu.bench.race import UNCACHED_BYTES, best_peer, in_turn, peers, race, roof
+from moe_cpu.bench.race import CELL, UNCACHED_BYTES, cell, in_turn, peers, race, roof
 from moe_cpu.formats import FORMATS
 
 MOST_BYTES = 3e9  # a larger layer keeps its matrices' shapes, and has fewer experts
@@ -51,13 +51,7 @@ def row(shape: synthetic.Shape, type_name: str) -> dict[int, dict[str, float]]:
         }
 
 
-def cell(seconds: dict[str, float]) -> str:
-    ours, peer = seconds["moe_cpu"], best_peer(seconds)
-    speed_up = f"{peer / ours:.2f}x" if peer else "-"
-    return f"{1e3 * ours:.{2 if ours < 0.01 else 1}f} / {speed_up} / {seconds['roof'] / ours:.0%}"
-
-
-print(f"{moe_cpu.default_pool()}: milliseconds / times llama.cpp / share of the roof, by tokens\n")
+print(f"{moe_cpu.default_pool()}: {CELL}, by tokens\n")
 print("| Shape | Type |", " | ".join(map(str, arguments.tokens)), "|")
 print("|---" * (2 + len(arguments.tokens)) + "|")
 for name in arguments.shapes:

@@ -1,4 +1,4 @@
-"""Races matmul against llama.cpp's mul_mat, with the weights coming from DRAM."""
+"""Races matmul against llama.cpp's mul_mat and the memory roof, with weights from DRAM."""
 
 import argparse
 import math
@@ -8,7 +8,7 @@ import numpy as np
 
 import moe_cpu
 from moe_cpu.bench import ggml
-from moe_cpu.bench.race import UNCACHED_BYTES, best_peer, in_turn, peers, race
+from moe_cpu.bench.race import CELL, UNCACHED_BYTES, Runner, cell, in_turn, peers, race, roof
 from moe_cpu.synthetic import random_tensor
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -24,7 +24,16 @@ def fresh_tokens(count: int) -> list[np.ndarray]:
     return [rng.standard_normal((count, arguments.shape[1]), np.float32)]
 
 
-print(f"{pool}, {arguments.shape}: milliseconds / times llama.cpp, by tokens\n")
+def read_bytes(tensor: moe_cpu.Tensor) -> Runner:
+    """The roof reads experts, so the tensor's two halves pose as one."""
+    columns = tensor.nbytes // 2 // 4 // 1024
+    halves = tensor.packed.reshape(-1)[: 2 * 4 * 1024 * columns].reshape(2, -1)
+    up = moe_cpu.Tensor(halves[0], "F32", (1024, columns))
+    down = moe_cpu.Tensor(halves[1], "F32", (columns, 1024))
+    return partial(roof(moe_cpu.Experts(None, up, down)), ids=np.zeros((1, 1), int), weights=None)
+
+
+print(f"{pool}, {arguments.shape}: {CELL}, by tokens\n")
 print("| Type |", " | ".join(map(str, arguments.tokens)), "|")
 print("|---" * (1 + len(arguments.tokens)) + "|")
 for type_name in arguments.types:
@@ -34,11 +43,11 @@ for type_name in arguments.types:
     tensors = [moe_cpu.Tensor(first.packed.tobytes(), type_name, first.shape) for _ in range(count)]
     with peers(ggml.GgmlMatmul, [[tensor] for tensor in tensors], pool.threads) as runners:
         runners["moe_cpu"] = in_turn([partial(moe_cpu.matmul, tensor) for tensor in tensors])
+        runners["roof"] = in_turn([read_bytes(tensor) for tensor in tensors])
         cells = []
         for tokens in arguments.tokens:
             seconds = race(
                 runners, partial(fresh_tokens, tokens), arguments.rounds * (3 if tokens <= 8 else 1)
             )
-            ours, peer = seconds["moe_cpu"], best_peer(seconds)
-            cells.append(f"{1e3 * ours:.2f} / " + (f"{peer / ours:.2f}x" if peer else "-"))
+            cells.append(cell(seconds))
     print(f"| {type_name} |", " | ".join(cells), "|", flush=True)

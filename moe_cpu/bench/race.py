@@ -16,6 +16,7 @@ from moe_cpu.windows import Floats, Ids
 
 Runner = Callable[..., object]
 PEERS = ("llama.cpp", "llama.cpp repacked")
+CELL = "milliseconds / times llama.cpp / share of the roof"
 UNCACHED_BYTES = 600e6  # of weights to take turns with, so that they come from DRAM
 PAUSE_SECONDS = 0.02  # longer than any runner's threads spin
 TURN_SECONDS = 0.02
@@ -84,5 +85,9 @@ def peers(
         yield runners
 
 
-def best_peer(seconds: Mapping[str, float]) -> float | None:
-    return min((seconds[name] for name in PEERS if name in seconds), default=None)
+def cell(seconds: Mapping[str, float]) -> str:
+    """A race's result as CELL describes it, against the faster of llama.cpp's two ways."""
+    ours = seconds["moe_cpu"]
+    peer = min((seconds[name] for name in PEERS if name in seconds), default=None)
+    speed_up = f"{peer / ours:.2f}x" if peer else "-"
+    return f"{1e3 * ours:.{2 if ours < 0.01 else 1}f} / {speed_up} / {seconds['roof'] / ours:.0%}"

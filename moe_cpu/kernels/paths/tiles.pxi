@@ -1,0 +1,204 @@
+# The path for many tokens, whose weights are unpacked into the L1 cache.
+cdef enum:
+    STREAMS = 4  # in which it prefetches
+    UNPACK_TOKENS = 4  # take about as long to multiply as their weights take to unpack
+    SLICE_WORDS = 20 * 1024 // (4 * LANES)  # unpacked at a time, to stay in L1
+    SLICE_ROOM = SLICE_WORDS + 2 * 16 * 6  # the block that crosses that size
+
+
+cdef int unpack(
+    const Product* p, Strip strip, int first, int count, words* out, Stream upcoming
+) noexcept nogil:
+    """Up to `count` blocks from block `first` on. Returns the number of spans."""
+    cdef const Coding* coding = &p.format.coding
+    cdef uint8_t padded[LANES * 64]
+    cdef int lane, whole = min(count, p.width // coding.block_weights - first)
+    cdef size_t rest = p.row_bytes % coding.block_bytes
+    cdef Call call = Call(UNPACK, rows_of(p, strip), whole, 1, 0, NULL, out, upcoming, p.linear)
+    call.rows.start += <size_t>first * coding.block_bytes
+    (<Kernel>p.format.kernel)(&call)
+    cdef int spans = whole * coding.block_weights // coding.span
+    if whole == count or rest == 0:
+        return spans
+
+    # Only float rows can end inside a block.
+    memset(padded, 0, sizeof(padded))
+    for lane in range(LANES):
+        memcpy(
+            padded + 64 * lane,
+            call.rows.start + whole * coding.block_bytes + lane * call.rows.stride,
+            rest,
+        )
+    call.rows, call.blocks, call.out = Rows(&padded[0], 64), 1, out + 2 * spans * coding.span
+    (<Kernel>p.format.kernel)(&call)
+    return spans + (p.width % coding.block_weights + coding.span - 1) // coding.span
+
+
+cdef inline int blocks_per_slice(const Product* p) noexcept nogil:
+    cdef const Coding* coding = &p.format.coding
+    cdef int block_words = (
+        2 * unpacked_words(arithmetic_of(coding[0])) * coding.block_weights // coding.span
+    )
+    cdef int blocks = (p.width + coding.block_weights - 1) // coding.block_weights
+    cdef int slices = (blocks * block_words + SLICE_WORDS - 1) // SLICE_WORDS
+    return (blocks + slices - 1) // slices
+
+
+# Some columns of two strips, unpacked, and the next rows to pull into the cache meanwhile.
+ctypedef struct Slice:
+    const words* spans
+    int count
+    size_t done  # words of x before it
+    Stream upcoming  # the first of STREAMS
+    size_t stream_bytes
+    bint into_l1
+
+
+cdef inline void tile_span(
+    Arithmetic how, int tokens, const words* spans, const uint32_t** x, size_t done, floats* totals
+) noexcept nogil:
+    cdef words sums[2 * TILE_TOKENS]
+    cdef floats scales[2]
+    cdef floats minimums[2]
+    cdef floats updated[2]
+    cdef int s, t
+    span_sums(how, 0, 2, tokens, spans, x, done, sums)
+    # What a pair of totals needs is read before they are stored, as it might have changed then.
+    for s in range(0 if how.is_float else 2):
+        scales[s] = as_floats(spans[s * unpacked_words(how) + how.length])
+        minimums[s] = as_floats(spans[s * unpacked_words(how) + how.length + 1])
+    for t in range(tokens):
+        for s in range(2):
+            updated[s] = add_span(
+                how, totals[2 * t + s], sums[2 * t + s], x[t] + done + how.length,
+                scales[s], minimums[s],
+            )
+        totals[2 * t], totals[2 * t + 1] = updated[0], updated[1]
+
+
+cdef inline void tile(
+    Arithmetic how, int tokens, Slice* part, const uint32_t** x, floats* out
+) noexcept nogil:
+    cdef const uint32_t* tile_x[TILE_TOKENS]
+    cdef floats held[2 * TILE_TOKENS]
+    cdef const words* spans = part.spans
+    cdef const uint8_t* upcoming = part.upcoming.next
+    cdef const uint8_t* line = upcoming
+    cdef bint into_l1 = LANES == 16 and part.into_l1
+    cdef size_t done = part.done, advance = part.upcoming.advance, stream_bytes = part.stream_bytes
+    cdef int i
+    for i in range(tokens):
+        tile_x[i] = x[i]
+    for i in range(2 * tokens * HOLDS_TOTALS):
+        held[i] = out[i]
+    for _ in range(part.count):
+        upcoming += advance
+        while line < upcoming:
+            for i in range(STREAMS):
+                prefetch(line + i * stream_bytes, into_l1)
+            line = opaque(line + 64)
+        tile_span(
+            how, tokens, spans, tile_x, done,
+            &held[0] if HOLDS_TOTALS else <floats*>opaque(<uint8_t*>out),
+        )
+        spans += 2 * unpacked_words(how)
+        done += prepared_words(how)
+    for i in range(2 * tokens * HOLDS_TOTALS):
+        out[i] = held[i]
+    part.upcoming.next = upcoming
+
+
+cdef inline int tile_count(int tokens) noexcept nogil:
+    return (tokens + TILE_TOKENS - 1) // TILE_TOKENS
+
+
+cdef inline void tiles(Arithmetic how, const Product* p, Slice* part, floats* out) noexcept nogil:
+    """Cuts the tokens into tiles of nearly equal size. Each branch makes that size a constant."""
+    cdef int left, size, token = 0
+    for left in range(tile_count(p.tokens), 0, -1):
+        size = (p.tokens - token) // left
+        if size == 1:
+            tile(how, 1, part, p.x + token, out + 2 * token)
+        elif TILE_TOKENS > 2 and size == 2:
+            tile(how, 2, part, p.x + token, out + 2 * token)
+        elif TILE_TOKENS > 3 and size == 3:
+            tile(how, 3, part, p.x + token, out + 2 * token)
+        elif TILE_TOKENS > 4 and size == 4:
+            tile(how, 4, part, p.x + token, out + 2 * token)
+        elif TILE_TOKENS > 5 and size == 5:
+            tile(how, 5, part, p.x + token, out + 2 * token)
+        else:
+            tile(how, TILE_TOKENS, part, p.x + token, out + 2 * token)
+        token += size
+
+
+cdef inline void tiles_in_mode(int mode, const Product* p, Slice* part, floats* out) noexcept nogil:
+    cdef const Coding* coding = &p.format.coding
+    if coding.span == 32 and coding.has_minimum:
+        tiles(Arithmetic(8, False, True, mode), p, part, out)
+    elif coding.span == 32:
+        tiles(Arithmetic(8, False, False, mode), p, part, out)
+    elif coding.has_minimum:
+        tiles(Arithmetic(4, False, True, mode), p, part, out)
+    else:
+        tiles(Arithmetic(4, False, False, mode), p, part, out)
+
+
+cdef void multiply_slice(const Product* p, Slice* part, floats* out) noexcept nogil:
+    cdef Arithmetic how = arithmetic_of(p.format.coding)
+    if how.is_float:
+        tiles(Arithmetic(8, True, False, 0), p, part, out)
+    elif how.mode == 0 or DOT_MODES == 1:
+        tiles_in_mode(0, p, part, out)
+    elif how.mode == 1:
+        tiles_in_mode(1, p, part, out)
+    elif how.mode == 2:
+        tiles_in_mode(2, p, part, out)
+    else:
+        tiles_in_mode(3, p, part, out)
+
+
+cdef inline const uint8_t* upcoming_rows(const Product* p, int index) noexcept nogil:
+    """What to prefetch for strip `index`. With nothing to follow, that is rows already read."""
+    if index < strip_count(p):
+        return rows_of(p, adjacent_strip(p, index)).start
+    return p.next_rows if p.next_rows else rows_of(p, adjacent_strip(p, max(0, index - 2))).start
+
+
+cdef void multiply_in_tiles(const Product* p) noexcept nogil:
+    """Unpacks two strips once for all the tokens. Both steps prefetch a share of the next two."""
+    cdef words spans[SLICE_ROOM]
+    cdef floats totals[2 * MAX_BATCH]
+    cdef Strip strips[2]
+    cdef const Coding* coding = &p.format.coding
+    cdef Arithmetic how = arithmetic_of(coding[0])
+    cdef int index, block, s, i, blocks = blocks_per_slice(p)
+    cdef size_t row_spans = (p.width + coding.span - 1) // coding.span
+    cdef size_t steps = tile_count(p.tokens) * row_spans
+    cdef int whole = UNPACK_TOKENS + max(UNPACK_TOKENS, p.tokens)
+    cdef Stream early = Stream(NULL, span_bytes(coding[0]) * UNPACK_TOKENS // whole)
+    cdef size_t early_bytes = 2 * row_spans * early.advance
+    cdef Slice part
+    part.spans = spans
+    part.stream_bytes = (max(2 * LANES * p.row_bytes, early_bytes) - early_bytes) // STREAMS
+    part.upcoming.advance = (part.stream_bytes + steps - 1) // steps
+    part.into_l1 = p.linear
+    for index in range(0, strip_count(p), 2):
+        for s in range(2):
+            strips[s] = adjacent_strip(p, index + s)
+        early.next = upcoming_rows(p, index + 2)
+        part.upcoming.next = early.next + early_bytes
+        part.done = 0
+        memset(totals, 0, 2 * p.tokens * sizeof(floats))
+        block = 0
+        while block * coding.block_weights < p.width:
+            for s in range(2):
+                part.count = unpack(
+                    p, strips[s], block, blocks, spans + s * unpacked_words(how), early
+                )
+                early.next += part.count * early.advance
+            multiply_slice(p, &part, totals)
+            part.done += part.count * prepared_words(how)
+            block += blocks
+        for i in range(2 * p.tokens):
+            store_strip(p, strips[i % 2], i // 2, totals[i])
