@@ -3,6 +3,7 @@ cdef enum:
     # Bytes that each lane prefetches beyond its block: from memory, and behind a linear stream.
     AHEAD = 360
     AHEAD_IN_CACHE = 32
+    FIRST_TRY = 4096  # bytes further on; a busy core drops prefetches, so a stream makes each twice
 
 # Memory to prefetch, a little with every span.
 ctypedef struct Stream:
@@ -95,11 +96,11 @@ cdef inline void prefetch_for_span(Sink sink) noexcept nogil:
     if sink.tokens == 0:  # the tile kernel does the other half, or more
         prefetch_bytes(state.upcoming.next, span_bytes(sink.coding) // 2, sink.linear)
         state.upcoming.next += state.upcoming.advance
-        return
-    if sink.linear:
+    elif sink.linear:
         prefetch_bytes(state.upcoming.next, span_bytes(sink.coding), True)
+        prefetch_bytes(state.upcoming.next + FIRST_TRY, span_bytes(sink.coding), True)
         state.upcoming.next += span_bytes(sink.coding)
-    if sink.coding.block_bytes > 64 and state.unfetched_count:
+    if (sink.tokens or sink.linear) and sink.coding.block_bytes > 64 and state.unfetched_count:
         prefetch_lanes(sink, lanes)
 
 

@@ -4,28 +4,29 @@ cdef extern from * nogil:
 
 cdef enum:
     PARTS = 8  # of a matrix; a task reads its parts as one range
-    STREAMS = 8  # one stream per core leaves a third of the bandwidth unused
+    STREAMS = 8  # where one stream per core leaves a third of the bandwidth unused
     STREAM_AHEAD = 256
+    LINEAR_AHEAD = 4096
 
 ctypedef struct Reading:
     const Bank* bank
     const int64_t* experts
-    bint into_l1
+    bint linear
     int64_t checksum
 
 
-cdef int64_t touch_lines(const uint8_t* start, size_t size, bint into_l1) noexcept nogil:
+cdef int64_t touch_lines(const uint8_t* start, size_t size, bint linear) noexcept nogil:
     cdef int64_t line, stream, lines = size // 64 // STREAMS
     cdef int64_t total = 0
-    cdef const uint8_t* at
+    if linear:
+        for line in range(size // 64):
+            __builtin_prefetch(start + 64 * line + LINEAR_AHEAD, 0, 3)
+            total += start[64 * line]
+        return total
     for line in range(lines):
         for stream in range(STREAMS):
-            at = start + 64 * (stream * lines + line)
-            if into_l1:
-                __builtin_prefetch(at + STREAM_AHEAD, 0, 3)
-            else:
-                __builtin_prefetch(at + STREAM_AHEAD, 0, 2)
-            total += at[0]
+            __builtin_prefetch(start + 64 * (stream * lines + line) + STREAM_AHEAD, 0, 2)
+            total += start[64 * (stream * lines + line)]
     return total
 
 
@@ -42,6 +43,6 @@ cdef void read_parts(void* context, int64_t begin, int64_t end, int seat) noexce
             total += touch_lines(
                 row_address(matrix, reading.experts[index // 3], 0) + first * part_bytes,
                 (last - first) * part_bytes,
-                reading.into_l1,
+                reading.linear,
             )
     shared_add(&reading.checksum, total)

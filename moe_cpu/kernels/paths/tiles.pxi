@@ -1,6 +1,6 @@
 # The path for many tokens, whose weights are unpacked into the L1 cache.
 cdef enum:
-    STREAMS = 4  # in which it prefetches
+    STREAMS = 4  # in which it prefetches, unless linear
     UNPACK_TOKENS = 4  # take about as long to multiply as their weights take to unpack
     SLICE_WORDS = 20 * 1024 // (4 * LANES)  # unpacked at a time, to stay in L1
     SLICE_ROOM = SLICE_WORDS + 2 * 16 * 6  # the block that crosses that size
@@ -49,9 +49,9 @@ ctypedef struct Slice:
     const words* spans
     int count
     size_t done  # words of x before it
-    Stream upcoming  # the first of STREAMS
+    Stream upcoming  # the first stream
     size_t stream_bytes
-    bint into_l1
+    bint linear
 
 
 cdef inline void tile_span(
@@ -84,7 +84,7 @@ cdef inline void tile(
     cdef const words* spans = part.spans
     cdef const uint8_t* upcoming = part.upcoming.next
     cdef const uint8_t* line = upcoming
-    cdef bint into_l1 = LANES == 16 and part.into_l1
+    cdef bint linear = LANES == 16 and part.linear
     cdef size_t done = part.done, advance = part.upcoming.advance, stream_bytes = part.stream_bytes
     cdef int i
     for i in range(tokens):
@@ -94,8 +94,11 @@ cdef inline void tile(
     for _ in range(part.count):
         upcoming += advance
         while line < upcoming:
-            for i in range(STREAMS):
-                prefetch(line + i * stream_bytes, into_l1)
+            if linear:
+                prefetch(line, True)
+            else:
+                for i in range(STREAMS):
+                    prefetch(line + i * stream_bytes, False)
             line = opaque(line + 64)
         tile_span(
             how, tokens, spans, tile_x, done,
@@ -180,9 +183,10 @@ cdef void multiply_in_tiles(const Product* p) noexcept nogil:
     cdef size_t early_bytes = 2 * row_spans * early.advance
     cdef Slice part
     part.spans = spans
-    part.stream_bytes = (max(2 * LANES * p.row_bytes, early_bytes) - early_bytes) // STREAMS
+    part.stream_bytes = max(2 * LANES * p.row_bytes, early_bytes) - early_bytes
+    part.stream_bytes //= 1 if p.linear else STREAMS
     part.upcoming.advance = (part.stream_bytes + steps - 1) // steps
-    part.into_l1 = p.linear
+    part.linear = p.linear
     for index in range(0, strip_count(p), 2):
         for s in range(2):
             strips[s] = adjacent_strip(p, index + s)
