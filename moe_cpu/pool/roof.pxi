@@ -19,7 +19,7 @@ cdef int64_t touch_lines(const uint8_t* start, size_t size, bint linear) noexcep
     cdef int64_t line, stream, lines = size // 64 // STREAMS
     cdef int64_t total = 0
     if linear:
-        for line in range(size // 64):
+        for line in range(lines * STREAMS):
             __builtin_prefetch(start + 64 * line + LINEAR_AHEAD, 0, 3)
             total += start[64 * line]
         return total
