@@ -54,7 +54,7 @@ class Router:
             self.selects_on_logits,
             flat_floats(self.selection_bias, self.logits.weight.shape[:1], "the selection bias"),
             self.groups,
-            self.groups_used,
+            self.groups_used if self.groups > 1 else 1,
             self.normalize,
             self.least_sum,
             self.scale,

@@ -63,6 +63,11 @@ def test_the_selection_bias_and_groups_choose_but_do_not_weigh():
     assert (ids.tolist(), weights.tolist()) == ([3, 2], [0.5, 0.5])
 
 
+def test_groups_used_means_nothing_without_groups():
+    layer = layer_with_logits([0, 2, 1], 2, groups_used=2**32 - 1)
+    assert layer.route(np.zeros(64))[0].tolist() == [1, 2]
+
+
 def test_a_tiny_sum_of_weights_is_floored():
     weights = layer_with_logits([-20, -20], 2, gating="sigmoid").route(np.zeros(64))[1]
     assert weights == pytest.approx(np.exp(-20) * 2**14, rel=1e-5)
