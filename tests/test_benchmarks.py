@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(not ggml.is_installed(), reason="needs the peer 
             "experts.py --shapes granite --types Q4_0 --tokens 1 --rounds 1 --plot PLOT",
             "| granite | Q4_0 |",
         ),
-        ("matmul.py --shape 256 256 --types Q4_K --tokens 3 --rounds 1", "% |"),
+        ("matmul.py --shape 64 256 --types Q4_K --tokens 3 --rounds 1", "x / "),
         ("interfaces.py --parts fixed_cost", "submit: "),
         ("task_plan.py", "| 64 |"),
     ],
