@@ -21,7 +21,7 @@ def pools():
         moe_cpu.ExpertPool(threads, isa, guard, linear_prefetch=linear)
         for isa in moe_cpu.available_isas()
         for threads, guard in ((1, 2), (3, 0), (2, 8))
-        for linear in (False, True)[: 1 + (isa == "avx512")]
+        for linear in (False, True)
     ]
     yield made
     for pool in made:

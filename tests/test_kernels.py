@@ -32,7 +32,7 @@ def whole_numbers(rng, count, width):
     return x
 
 
-def check_everywhere(tensor, x, pools, counts=(1, 2, 3, 7)):
+def check_everywhere(tensor, x, pools, counts=(1, 2, 3, 4, 7)):
     y = matmul(tensor, x)
     weights, inputs = reference.dequantize(tensor), as_multiplied(x, tensor.type)
     bound = 1e-5 * np.abs(inputs).sum(axis=1, keepdims=True) * np.abs(weights).max(axis=1)

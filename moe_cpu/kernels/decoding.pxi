@@ -1,5 +1,6 @@
 # What a decoder calls to load a block of LANES rows and emit its spans, and the kernels made of it.
 cdef enum:
+    MOST_HELD = 4  # tokens whose sums stay in registers
     # Bytes that each lane prefetches beyond its block: from memory, and behind a linear stream.
     AHEAD = 360
     AHEAD_IN_CACHE = 32
@@ -16,9 +17,9 @@ ctypedef struct Quad:
 # A span is added to the totals only after the next one's sums, which hides that step's latency.
 ctypedef struct Progress:
     size_t done  # words of x, or of the unpacked spans
-    floats totals[2]
-    words sums[2]
-    const uint32_t* fields[2]
+    floats totals[MOST_HELD]
+    words sums[MOST_HELD]
+    const uint32_t* fields[MOST_HELD]
     floats scale
     floats minimum
     Rows unfetched  # for the lanes that have not prefetched during this block yet
@@ -121,7 +122,7 @@ cdef inline void emit_with_minimum(
     cdef Arithmetic how = sink.arithmetic
     cdef Progress* state = sink.progress
     cdef words* unpacked
-    cdef words sums[2]
+    cdef words sums[MOST_HELD]
     cdef int k, t, fourfold = 4 if sink.coding.order >= PLANES_OF_4 else 0
     prefetch_for_span(sink)
     if sink.tokens == 0:
@@ -149,14 +150,12 @@ cdef inline void emit(Sink sink, const words* codes, floats scale) noexcept nogi
 
 ctypedef void (*Decoder)(Rows, Sink) noexcept nogil
 
-cdef enum Operation:
-    UNPACK
-    ONE_TOKEN
-    TWO_TOKENS
-    DESCRIBE
+cdef enum:
+    UNPACK = 0
+    DESCRIBE = -1
 
 ctypedef struct Call:
-    Operation operation
+    int operation  # one of those, or a number of tokens to multiply
     Rows rows
     int blocks
     int run  # rows for each lane; 1 when unpacking
@@ -172,7 +171,7 @@ ctypedef void (*Kernel)(const Call*) noexcept nogil
 cdef inline void decode_blocks(
     const Call* call, Decoder decode, Coding coding, int tokens, bint linear
 ) noexcept nogil:
-    cdef const uint32_t* x[2]
+    cdef const uint32_t* x[MOST_HELD]
     cdef Progress state
     cdef Sink sink = Sink(
         arithmetic_of(coding), coding, tokens, linear, &x[0], <words*>call.out, &state
@@ -203,22 +202,31 @@ cdef inline void decode_blocks(
         rows.start += call.gap
 
 
+cdef inline int held_tokens(Coding coding) noexcept nogil:
+    """That a decoder multiplies as it goes. Large blocks leave too few registers for more."""
+    return MOST_HELD if HOLDS_TOTALS and coding.block_weights <= 128 else 2
+
+
 cdef inline void operate(
     const Call* call, Decoder decode, Coding coding, bint linear
 ) noexcept nogil:
-    if call.operation == ONE_TOKEN:
+    if call.operation == 1:
         decode_blocks(call, decode, coding, 1, linear)
-    elif call.operation == TWO_TOKENS:
+    elif call.operation == 2:
         decode_blocks(call, decode, coding, 2, linear)
+    elif call.operation == 3 and held_tokens(coding) >= 3:
+        decode_blocks(call, decode, coding, 3, linear)
+    elif call.operation == 4 and held_tokens(coding) >= 4:
+        decode_blocks(call, decode, coding, 4, linear)
     else:
-        decode_blocks(call, decode, coding, 0, linear)
+        decode_blocks(call, decode, coding, UNPACK, linear)
 
 
 cdef inline void serve(const Call* call, Decoder decode, Coding coding) noexcept nogil:
     """Builds all the kernels of a format from its decoder."""
     if call.operation == DESCRIBE:
         (<Coding*>call.out)[0] = coding
-    elif LANES == 16 and call.linear:  # no CPU that gains from it has narrower vectors
+    elif call.linear:
         operate(call, decode, coding, True)
     else:
         operate(call, decode, coding, False)

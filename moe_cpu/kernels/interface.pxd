@@ -1,10 +1,15 @@
 # What an ISA's module offers the pool. No kernel keeps state, allocates or starts a thread.
-from libc.stdint cimport uint8_t, uint32_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t
 
 
 cdef enum:
     GROUP = 32  # activations that share a scale
     MAX_BATCH = 64  # tokens in one product
+
+
+cdef inline int64_t pieces(int64_t count, int64_t size) noexcept nogil:
+    return (count + size - 1) // size
+
 
 # The order in which a decoder yields the weights of a span. Activations are stored to match.
 cdef enum Order:
@@ -32,6 +37,16 @@ ctypedef struct Format:
     void* kernel
     int prepared_span  # words that one span of activations takes
 
+ctypedef struct Region:
+    const void* start
+    size_t size
+
+# What the caller will use after a product. It is only prefetched.
+ctypedef struct Ahead:
+    const uint8_t* rows  # of the next product, or NULL
+    const Region* regions
+    int region_count
+
 # out[t * out_stride + r] = row r times token t. Nothing outside the rows is read.
 ctypedef struct Product:
     const Format* format
@@ -44,7 +59,7 @@ ctypedef struct Product:
     bint tiled  # required where the width is not a whole number of blocks
     float* out
     size_t out_stride
-    const uint8_t* next_rows  # where the caller goes on, or NULL; only prefetched
+    Ahead ahead
     bint linear  # prefetch one stream into L1, instead of many into L2
 
 cdef enum ActivationKind:

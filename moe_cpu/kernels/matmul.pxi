@@ -12,32 +12,39 @@ cdef inline Strip adjacent_strip(const Product* p, int index) noexcept nogil:
 
 
 cdef inline int strip_count(const Product* p) noexcept nogil:
-    return p.row_count if p.row_count < LANES else (p.row_count + LANES - 1) // LANES
+    return p.row_count if p.row_count < LANES else pieces(p.row_count, LANES)
 
 
 cdef inline Rows rows_of(const Product* p, Strip strip) noexcept nogil:
     return Rows(p.rows + strip.first * p.row_bytes, strip.step * p.row_bytes)
 
 
-cdef inline void store_strip(
-    const Product* p, Strip strip, int token, floats totals
+cdef inline void store_strips(
+    float* out, size_t out_stride, int count, Strip strip, const floats* totals, int totals_stride
 ) noexcept nogil:
-    cdef float* out = p.out + token * p.out_stride + strip.first
-    cdef floats values = with_one_nan(totals)
-    cdef int lane
-    if strip.step == 1:
-        store_floats(out, values, LANES)
-    else:
-        for lane in range(LANES):
-            out[lane * strip.step] = lane_of(values, lane)
+    cdef floats values
+    cdef int i, lane
+    out += strip.first
+    for i in range(count):
+        values = with_one_nan(totals[i * totals_stride])
+        if strip.step == 1:
+            store_whole(out, values)
+        else:
+            for lane in range(LANES):
+                out[lane * strip.step] = lane_of(values, lane)
+        out += out_stride
 
 
 include "paths/registers.pxi"
+include "paths/tour.pxi"
 include "paths/tiles.pxi"
 
 
 cdef void multiply(const Product* p) noexcept nogil:
-    if p.tiled:
+    cdef const Coding* coding = &p.format.coding
+    # Storing the unpacked weights would cost more than a tile this small.
+    cdef bint held = 2 < p.tokens <= held_tokens(coding[0]) and p.width % coding.block_weights == 0
+    if p.tiled and not held:
         multiply_in_tiles(p)
     else:
         multiply_in_registers(p)

@@ -1,4 +1,6 @@
 # Activations in the form that a format multiplies: floats, or int8 in groups with float32 scales.
+cdef enum:
+    GROUP_ROOM = 32  # words: two spans with their masks and fields, rounded up to whole vectors
 
 
 cdef inline int zero_point(Coding coding) noexcept nogil:
@@ -71,14 +73,25 @@ cdef void quantize_groups(
         out += prepared_words(how) - length
 
 
+cdef inline void join_lanes(const words* fields, int count, uint32_t* out) noexcept nogil:
+    """Each lane's `count` words, one lane after another. Later stores mend what earlier spill."""
+    cdef words square[LANES]
+    cdef int first, lane
+    for first in range(pieces(count, LANES) - 1, -1, -1):
+        load_words(Rows(<const uint8_t*>(fields + first * LANES), sizeof(words)), 0, LANES, square)
+        for lane in range(LANES):
+            store_whole(out + lane * count + first * LANES, as_floats(square[lane]))
+
+
 cdef void prepare_quantized(
     const Format* format, const float* values, int rows, int width, uint32_t* out, size_t out_stride
 ) noexcept nogil:
-    cdef words fields[2 * (8 + SPAN_FIELDS)]
+    cdef words fields[GROUP_ROOM]
+    cdef uint32_t joined[LANES * GROUP_ROOM]
     cdef float padded[LANES * GROUP]
     cdef int positions[GROUP]
     cdef int group_words = format.prepared_span * GROUP // format.coding.span
-    cdef int groups_per_row = width // GROUP, group = 0, lanes, lane, k
+    cdef int groups_per_row = width // GROUP, group = 0, lanes, lane, count, k
     cdef size_t left = <size_t>rows * groups_per_row
     for k in range(GROUP):
         positions[k] = position(format.coding.order, k // 4, k % 4)
@@ -88,10 +101,13 @@ cdef void prepare_quantized(
             memset(padded, 0, sizeof(padded))
             values = <float*>memcpy(padded, values, 4 * GROUP * lanes)
         quantize_groups(&format.coding, positions, values, fields)
-        for lane in range(lanes):
-            for k in range(group_words):
-                out[group * group_words + k] = (<uint32_t*>fields)[k * LANES + lane]
-            group += 1
+        join_lanes(fields, group_words, joined)
+        lane = 0
+        while lane < lanes:
+            count = min(lanes - lane, groups_per_row - group)
+            memcpy(out + group * group_words, joined + lane * group_words, 4 * count * group_words)
+            lane += count
+            group += count
             if group == groups_per_row:
                 group = 0
                 out += out_stride

@@ -70,8 +70,8 @@ cdef inline void span_sums(
     cdef const uint32_t* fields
     cdef words codes
     cdef words early[2]
-    # A lone strip has too few sums to hide dot4's latency, so each is made in two halves.
-    cdef bint halved = strips == 1 and how.length == 8 and DOT_MODES == 1
+    # One or two sums are too few to hide dot4's latency, so each is made in two halves.
+    cdef bint halved = strips == 1 and tokens <= 2 and how.length == 8 and DOT_MODES == 1
     cdef int k, i
     for k in range(how.length):
         for i in range(tokens * strips):

@@ -43,8 +43,9 @@ class ExpertPool:
         self._isa = settings.isa(isa)
         self._nt_guard = settings.integer("nt_guard", nt_guard, 2, 0, settings.MAX_NT_GUARD)
         self._spin_us = settings.integer("spin_us", spin_us, 500, 0, settings.MAX_SPIN_US)
-        linear = settings.integer("linear_prefetch", linear_prefetch, prefers_one_stream(), 0, 1)
-        self._linear_prefetch = bool(linear) and self._isa == "avx512"
+        self._linear_prefetch = bool(
+            settings.integer("linear_prefetch", linear_prefetch, prefers_one_stream(), 0, 1)
+        )
         self._profile = settings.integer("profile", None, 0, 0, 1)
         self._kernels = load_kernels(self._isa)
         self._closed = False

@@ -56,10 +56,6 @@ ctypedef struct Arena:
     size_t used
 
 
-cdef inline int64_t pieces(int64_t count, int64_t size) noexcept nogil:
-    return (count + size - 1) // size
-
-
 cdef inline size_t prepared_words(const Matrix* matrix, int width) noexcept nogil:
     return pieces(width, matrix.format.coding.span) * matrix.format.prepared_span
 

@@ -13,9 +13,13 @@ cdef inline int rows_per_pass(int tokens) noexcept nogil:
     return SEAT_FLOATS // tokens // PIECE * PIECE
 
 
+cdef inline Ahead rows_ahead(const uint8_t* rows) noexcept nogil:
+    return Ahead(rows, NULL, 0)
+
+
 cdef void project(
     const Work* work, const Matrix* matrix, int expert, int row, int count,
-    const uint32_t** x, int tokens, float* out, size_t out_stride, const uint8_t* next_rows,
+    const uint32_t** x, int tokens, float* out, size_t out_stride, Ahead ahead,
 ) noexcept nogil:
     """Some rows of one expert's matrix times the tokens, with its scale and bias."""
     cdef Product product = product_of(matrix, expert, row, count)
@@ -25,7 +29,7 @@ cdef void project(
     product.tiled = is_tiled(work, matrix, tokens)
     product.out = out
     product.out_stride = out_stride
-    product.next_rows = next_rows
+    product.ahead = ahead
     product.linear = work.linear
     work.kernels.multiply(&product)
     if matrix.bias or matrix.scale:
@@ -78,7 +82,7 @@ cdef void project_dense(
     for t in range(tokens):
         x[t] = prepared.data + (first + t) * prepared.stride
     out += <size_t>first * matrix.rows + row
-    project(work, matrix, 0, row, end_row - row, x, tokens, out, matrix.rows, NULL)
+    project(work, matrix, 0, row, end_row - row, x, tokens, out, matrix.rows, rows_ahead(NULL))
 
 
 cdef void project_tokens(void* context, int64_t begin, int64_t end, int seat) noexcept nogil:
@@ -119,7 +123,9 @@ cdef void project_slots(
     cdef int t
     for t in range(batch.tokens):
         x[t] = prepared.data + work.slot_token[batch.first_slot + t] * prepared.stride
-    project(work, matrix, batch.expert, row, count, x, batch.tokens, out, count, next_rows)
+    project(
+        work, matrix, batch.expert, row, count, x, batch.tokens, out, count, rows_ahead(next_rows)
+    )
     if batch.bank.weights_input:  # the matrix is linear, and such banks have no bias
         for t in range(batch.tokens):
             work.kernels.scale_and_shift(
@@ -146,7 +152,7 @@ cdef void gate_up_rows(
 
 cdef void project_hidden(
     const Work* work, const Batch* batch, int row, int count,
-    float* out, size_t out_stride, const uint8_t* next_rows,
+    float* out, size_t out_stride, Ahead ahead,
 ) noexcept nogil:
     cdef const uint32_t* x[MAX_BATCH]
     cdef size_t stride = hidden_stride(batch.bank)
@@ -154,8 +160,7 @@ cdef void project_hidden(
     for t in range(batch.tokens):
         x[t] = batch.hidden + t * stride
     project(
-        work, &batch.bank.down, batch.expert, row, count,
-        x, batch.tokens, out, out_stride, next_rows,
+        work, &batch.bank.down, batch.expert, row, count, x, batch.tokens, out, out_stride, ahead
     )
 
 
@@ -204,7 +209,8 @@ cdef inline void for_claimed_rows(
                 next_rows = NULL
             if is_down:
                 project_hidden(
-                    work, batch, row, count, partials_of(work, batch) + row, work.width, next_rows
+                    work, batch, row, count, partials_of(work, batch) + row, work.width,
+                    rows_ahead(next_rows),
                 )
             else:
                 gate_up_rows(work, batch, row, count, seat_scratch(work, seat), next_rows)
@@ -220,6 +226,10 @@ cdef void down(void* context, int64_t begin, int64_t end, int seat) noexcept nog
     for_claimed_rows(<Work*>context, begin, end, seat, True)
 
 
+cdef inline float* output_of(const Work* work, int slot) noexcept nogil:
+    return work.out + <size_t>work.slot_token[slot] * work.width
+
+
 cdef void add_slots(
     const Work* work, const Batch* batch, int column, int count, const float* values, size_t stride
 ) noexcept nogil:
@@ -227,18 +237,35 @@ cdef void add_slots(
     for t in range(batch.tokens):
         slot = batch.first_slot + t
         work.kernels.accumulate(
-            work.out + <size_t>work.slot_token[slot] * work.width + column,
+            output_of(work, slot) + column,
             values + t * stride,
             count,
             1 if batch.bank.weights_input else work.slot_weight[slot],
         )
 
 
+cdef Ahead after_down(
+    const Work* work, const Batch* batch, int column, int count, Region* regions
+) noexcept nogil:
+    """The output that a batch is added to, and what the next batch reads."""
+    cdef const Batch* following = batch + 1
+    cdef int t
+    for t in range(batch.tokens):
+        regions[t] = Region(output_of(work, batch.first_slot + t) + column, 4 * count)
+    if following == work.batches + work.batch_count:
+        return Ahead(NULL, regions, batch.tokens)
+    regions[batch.tokens] = Region(
+        following.hidden, 4 * following.tokens * hidden_stride(following.bank)
+    )
+    return Ahead(first_read(following, column, True), regions, batch.tokens + 1)
+
+
 cdef void sum_experts(void* context, int64_t begin, int64_t end, int seat) noexcept nogil:
     """Owns pieces of the output's columns, and adds the experts to them in order."""
     cdef const Work* work = <Work*>context
     cdef const Batch* batch
-    cdef const uint8_t* next_rows
+    cdef Region regions[MAX_BATCH + 1]
+    cdef Ahead ahead
     cdef float* scratch = seat_scratch(work, seat)
     cdef int index, token, count, column = begin * PIECE, end_column = min(end * PIECE, work.width)
     while column < end_column:
@@ -252,9 +279,7 @@ cdef void sum_experts(void* context, int64_t begin, int64_t end, int seat) noexc
             if work.partials:
                 add_slots(work, batch, column, count, partials_of(work, batch) + column, work.width)
                 continue
-            next_rows = NULL
-            if index + 1 < work.batch_count:
-                next_rows = first_read(batch + 1, column, True)
-            project_hidden(work, batch, column, count, scratch, count, next_rows)
+            ahead = after_down(work, batch, column, count, regions)
+            project_hidden(work, batch, column, count, scratch, count, ahead)
             add_slots(work, batch, column, count, scratch, count)
         column += count

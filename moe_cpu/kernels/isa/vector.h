@@ -59,10 +59,7 @@ OP const void *row_at(Rows rows, int row, int offset) {
 }
 
 /* By a constant, which compilers would otherwise turn into a longer series of shifts. */
-OP words times(words v, uint32_t factor) {
-    __asm__("" : "+r"(factor));
-    return v * factor;
-}
+OP words times(words v, uint32_t factor) { return v * (uint32_t)settled(factor); }
 
 /* Keeps vectors in memory, or the compiler would take their lanes out of registers one by one. */
 OP void store_now(const words *stored) { __asm__ volatile("" : : "r"(stored) : "memory"); }

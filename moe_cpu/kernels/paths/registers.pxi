@@ -1,4 +1,4 @@
-# The path for one or two tokens at a time, whose weights never leave the registers.
+# The path for a few tokens at a time, whose weights never leave the registers.
 cdef enum:
     MAX_RUN = 32
     LINEAR_AHEAD = 6144  # bytes, at least
@@ -15,38 +15,39 @@ cdef inline void store_square(
         store_whole(out + lane * step, with_one_nan(as_floats(rows[lane])))
 
 
+cdef inline int tokens_per_pass(const Product* p) noexcept nogil:
+    return p.tokens if p.tiled else 2
+
+
 cdef void strips_in_registers(
     const Product* p, Strip first, int run, const uint8_t* upcoming
 ) noexcept nogil:
     """`run` strips from `first` on. Each starts one row later, or LANES if linear."""
-    cdef floats totals[2 * MAX_RUN]
+    cdef floats totals[MOST_HELD * MAX_RUN]
     cdef float* out
-    cdef Strip strip
     cdef int token, tokens, t, square, row, blocks = p.width // p.format.coding.block_weights
     cdef Call call
     call.rows, call.blocks, call.run, call.out = rows_of(p, first), blocks, run, &totals[0]
     cdef int pitch = LANES if p.linear else 1
     call.gap = (pitch - 1) * p.row_bytes
     call.upcoming, call.linear = Stream(upcoming, 0), p.linear
-    for token in range(0, p.tokens, 2):
-        tokens = min(2, p.tokens - token)
-        call.operation = ONE_TOKEN if tokens == 1 else TWO_TOKENS
+    for token from 0 <= token < p.tokens by tokens_per_pass(p):
+        call.operation = tokens = min(tokens_per_pass(p), p.tokens - token)
         call.x = p.x + token
         (<Kernel>p.format.kernel)(&call)
         for t in range(tokens):
-            out = p.out + (token + t) * p.out_stride + first.first
+            out = p.out + (token + t) * p.out_stride
             if run < LANES or p.linear:
-                for row in range(run):
-                    strip = Strip(first.first + row * pitch, first.step)
-                    store_strip(p, strip, token + t, totals[row * tokens + t])
+                store_strips(out, pitch, run, first, totals + t, tokens)
                 continue
-            for square in range((run + LANES - 1) // LANES):
+            for square in range(pieces(run, LANES)):
                 row = min(square * LANES, run - LANES)
-                store_square(out + row, first.step, totals + row * tokens + t, tokens)
+                store_square(out + first.first + row, first.step, totals + row * tokens + t, tokens)
 
 
 cdef inline int longest_run(const Product* p) noexcept nogil:
-    return MAX_RUN if p.tokens <= 2 else 1  # further pairs must find the rows in the cache
+    """Further passes must find the rows in the cache."""
+    return MAX_RUN if p.tokens <= tokens_per_pass(p) else 1
 
 
 cdef int runs_in_registers(const Product* p) noexcept nogil:
@@ -66,15 +67,15 @@ cdef int stream_in_registers(const Product* p) noexcept nogil:
     """Takes whole strips in order, and prefetches some strips ahead. Returns the strips done."""
     cdef size_t strip_bytes = LANES * p.row_bytes
     cdef int strips = p.row_count // LANES, index = 0, count
-    cdef int lead = min(<size_t>strips, (LINEAR_AHEAD + strip_bytes - 1) // strip_bytes)
+    cdef int lead = min(strips, pieces(LINEAR_AHEAD, strip_bytes))
     cdef const uint8_t* upcoming
     while index < strips:
         if index + lead < strips:
             count, upcoming = strips - lead - index, p.rows + (index + lead) * strip_bytes
         else:
             count, upcoming = strips - index, p.rows + index * strip_bytes
-            if p.next_rows:
-                upcoming = p.next_rows + (index + lead - strips) * strip_bytes
+            if p.ahead.rows:
+                upcoming = p.ahead.rows + (index + lead - strips) * strip_bytes
         count = min(count, longest_run(p))
         strips_in_registers(p, adjacent_strip(p, index), count, upcoming)
         index += count

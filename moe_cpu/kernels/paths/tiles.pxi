@@ -31,7 +31,7 @@ cdef int unpack(
         )
     call.rows, call.blocks, call.out = Rows(&padded[0], 64), 1, out + 2 * spans * coding.span
     (<Kernel>p.format.kernel)(&call)
-    return spans + (p.width % coding.block_weights + coding.span - 1) // coding.span
+    return spans + pieces(p.width % coding.block_weights, coding.span)
 
 
 cdef inline int blocks_per_slice(const Product* p) noexcept nogil:
@@ -39,9 +39,8 @@ cdef inline int blocks_per_slice(const Product* p) noexcept nogil:
     cdef int block_words = (
         2 * unpacked_words(arithmetic_of(coding[0])) * coding.block_weights // coding.span
     )
-    cdef int blocks = (p.width + coding.block_weights - 1) // coding.block_weights
-    cdef int slices = (blocks * block_words + SLICE_WORDS - 1) // SLICE_WORDS
-    return (blocks + slices - 1) // slices
+    cdef int blocks = pieces(p.width, coding.block_weights)
+    return pieces(blocks, pieces(blocks * block_words, SLICE_WORDS))
 
 
 # Some columns of two strips, unpacked, and the next rows to pull into the cache meanwhile.
@@ -52,6 +51,7 @@ ctypedef struct Slice:
     Stream upcoming  # the first stream
     size_t stream_bytes
     bint linear
+    Tour tour
 
 
 cdef inline void tile_span(
@@ -84,7 +84,7 @@ cdef inline void tile(
     cdef const words* spans = part.spans
     cdef const uint8_t* upcoming = part.upcoming.next
     cdef const uint8_t* line = upcoming
-    cdef bint linear = LANES == 16 and part.linear
+    cdef bint linear = part.linear
     cdef size_t done = part.done, advance = part.upcoming.advance, stream_bytes = part.stream_bytes
     cdef int i
     for i in range(tokens):
@@ -112,7 +112,7 @@ cdef inline void tile(
 
 
 cdef inline int tile_count(int tokens) noexcept nogil:
-    return (tokens + TILE_TOKENS - 1) // TILE_TOKENS
+    return pieces(tokens, TILE_TOKENS)
 
 
 cdef inline void tiles(Arithmetic how, const Product* p, Slice* part, floats* out) noexcept nogil:
@@ -120,6 +120,7 @@ cdef inline void tiles(Arithmetic how, const Product* p, Slice* part, floats* ou
     cdef int left, size, token = 0
     for left in range(tile_count(p.tokens), 0, -1):
         size = (p.tokens - token) // left
+        continue_tour(&part.tour, size)
         if size == 1:
             tile(how, 1, part, p.x + token, out + 2 * token)
         elif TILE_TOKENS > 2 and size == 2:
@@ -165,7 +166,7 @@ cdef inline const uint8_t* upcoming_rows(const Product* p, int index) noexcept n
     """What to prefetch for strip `index`. With nothing to follow, that is rows already read."""
     if index < strip_count(p):
         return rows_of(p, adjacent_strip(p, index)).start
-    return p.next_rows if p.next_rows else rows_of(p, adjacent_strip(p, max(0, index - 2))).start
+    return p.ahead.rows or rows_of(p, adjacent_strip(p, max(0, index - 2))).start
 
 
 cdef void multiply_in_tiles(const Product* p) noexcept nogil:
@@ -175,8 +176,9 @@ cdef void multiply_in_tiles(const Product* p) noexcept nogil:
     cdef Strip strips[2]
     cdef const Coding* coding = &p.format.coding
     cdef Arithmetic how = arithmetic_of(coding[0])
-    cdef int index, block, s, i, blocks = blocks_per_slice(p)
-    cdef size_t row_spans = (p.width + coding.span - 1) // coding.span
+    cdef int index, block, s, blocks = blocks_per_slice(p)
+    cdef int slices = pieces(p.width, blocks * coding.block_weights)
+    cdef size_t row_spans = pieces(p.width, coding.span)
     cdef size_t steps = tile_count(p.tokens) * row_spans
     cdef int whole = UNPACK_TOKENS + max(UNPACK_TOKENS, p.tokens)
     cdef Stream early = Stream(NULL, span_bytes(coding[0]) * UNPACK_TOKENS // whole)
@@ -185,8 +187,9 @@ cdef void multiply_in_tiles(const Product* p) noexcept nogil:
     part.spans = spans
     part.stream_bytes = max(2 * LANES * p.row_bytes, early_bytes) - early_bytes
     part.stream_bytes //= 1 if p.linear else STREAMS
-    part.upcoming.advance = (part.stream_bytes + steps - 1) // steps
+    part.upcoming.advance = pieces(part.stream_bytes, steps)
     part.linear = p.linear
+    part.tour = begin_tour(p.ahead, p.tokens * pieces(strip_count(p), 2) * slices)
     for index in range(0, strip_count(p), 2):
         for s in range(2):
             strips[s] = adjacent_strip(p, index + s)
@@ -194,8 +197,7 @@ cdef void multiply_in_tiles(const Product* p) noexcept nogil:
         part.upcoming.next = early.next + early_bytes
         part.done = 0
         memset(totals, 0, 2 * p.tokens * sizeof(floats))
-        block = 0
-        while block * coding.block_weights < p.width:
+        for block from 0 <= block < slices * blocks by blocks:
             for s in range(2):
                 part.count = unpack(
                     p, strips[s], block, blocks, spans + s * unpacked_words(how), early
@@ -203,6 +205,5 @@ cdef void multiply_in_tiles(const Product* p) noexcept nogil:
                 early.next += part.count * early.advance
             multiply_slice(p, &part, totals)
             part.done += part.count * prepared_words(how)
-            block += blocks
-        for i in range(2 * p.tokens):
-            store_strip(p, strips[i % 2], i // 2, totals[i])
+        for s in range(2):
+            store_strips(p.out, p.out_stride, p.tokens, strips[s], totals + s, 2)
