@@ -4,13 +4,12 @@ One thread times each stage. The pool's own rule then hands that stage's work to
 with no cost for claims, barriers or shared memory bandwidth.
 """
 
-import heapq
 import math
 
 import numpy as np
 
 import moe_cpu
-from moe_cpu.pool._native import STAGE_NAMES, claim_size
+from moe_cpu.pool._native import STAGE_NAMES, share_count
 from moe_cpu.synthetic import SHAPES, demo_model
 
 SHAPE, CALLS = SHAPES["flash-next"], 200
@@ -18,14 +17,8 @@ PIECE_ROWS, EXPERT_ROWS = 32, {"gate_up": SHAPE.width, "down": SHAPE.hidden}
 
 
 def longest_share(units: int, least_claim: int, pieces: int, workers: int) -> float:
-    """Of a stage's work. A piece goes to whoever claims its first unit."""
-    busy, unclaimed = [0] * workers, units
-    while unclaimed:
-        rest = max(0, unclaimed - claim_size(unclaimed, least_claim, workers))
-        claimed = math.ceil(unclaimed * pieces / units) - math.ceil(rest * pieces / units)
-        heapq.heapreplace(busy, busy[0] + claimed)
-        unclaimed = rest
-    return max(busy) / pieces
+    """Of a stage's work, if nobody helps. A piece goes with the share of its first unit."""
+    return math.ceil(pieces / share_count(units, least_claim, workers)) / pieces
 
 
 inputs = np.random.default_rng(0).standard_normal((CALLS, SHAPE.hidden), np.float32)

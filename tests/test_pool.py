@@ -154,13 +154,14 @@ def test_mixed_calls_from_eight_threads_all_give_the_right_bits(spin_us, rng):
 @pytest.mark.parametrize("threads", [2, 16])
 def test_the_others_take_a_slow_workers_share(threads):
     """The pool's own claims, on a simulated clock."""
-    speeds, busy_until, unclaimed = [0.2] + [1] * (threads - 1), [0.0] * threads, 10_000
-    while unclaimed:
+    speeds, busy_until, shares = [0.2] + [1] * (threads - 1), [0.0] * threads, [1000] * threads
+    while any(shares):
         worker = int(np.argmin(busy_until))
-        size = min(claim_size(unclaimed, 1, threads), unclaimed)
+        share = next(index for index in range(worker - threads, worker) if shares[index])
+        size = claim_size(shares[share], 1, threads)
         busy_until[worker] += size / speeds[worker]
-        unclaimed -= size
-    assert max(busy_until) < 1.02 * 10_000 / sum(speeds)
+        shares[share] -= size
+    assert max(busy_until) < 1.02 * 1000 * threads / sum(speeds)
 
 
 def test_a_submitted_job_has_its_inputs_as_they_were(tmp_path, rng):

@@ -106,7 +106,8 @@ cdef class Engine:
     def __cinit__(self, int threads, int guard, int64_t spin_us, bint linear):
         cdef Team* team = &self.leader.team
         team.workers = <Worker*>calloc(threads, sizeof(Worker))
-        if team.workers == NULL:
+        team.shares = <Share*>calloc(threads, sizeof(Share))
+        if team.workers == NULL or team.shares == NULL:
             raise MemoryError("the pool could not allocate its workers")
         team.threads = threads
         team.spin_ns = 1000 * spin_us
@@ -124,6 +125,7 @@ cdef class Engine:
         free_lock(self.queue_lock)
         free_lock(self.queue_bell)
         free(self.leader.team.workers)
+        free(self.leader.team.shares)
         free(self.leader.arena)
         free(self.leader.expert_tokens)
 

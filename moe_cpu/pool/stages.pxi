@@ -99,7 +99,7 @@ cdef int64_t number_units(Work* work, bint is_down) noexcept nogil:
 
 
 cdef void run_batches(Leader* leader, Work* work, Stage stage, Task task) noexcept nogil:
-    """Each claim starts on cold memory, so the last ones are as large as the balance allows."""
+    """Each claim interrupts a stream, so the last ones are as large as the balance allows."""
     cdef int64_t units = number_units(work, stage == DOWN)
     cdef int64_t least = min(units // (32 * leader.team.threads), 32 * <int64_t>LEAST_CLAIM_UNITS)
     run(leader, work, stage, task, units, max(least, <int64_t>LEAST_CLAIM_UNITS))

@@ -182,7 +182,7 @@ cdef inline int rows_in_stage(const Batch* batch, bint is_down) noexcept nogil:
 cdef inline void for_claimed_rows(
     const Work* work, int64_t begin, int64_t end, int seat, bint is_down
 ) noexcept nogil:
-    """Runs the pieces whose first unit lies in [begin, end)."""
+    """Runs the pieces whose first unit lies in [begin, end). The next claim will likely follow."""
     cdef const Batch* batch
     cdef const uint8_t* next_rows
     cdef int64_t row, end_row, count
@@ -201,9 +201,9 @@ cdef inline void for_claimed_rows(
         )
         while row < end_row:
             count = min(end_row - row, rows_per_pass(batch.tokens))
-            if row + count < end_row:
+            if row + count < rows_in_stage(batch, is_down):
                 next_rows = first_read(batch, row + count, is_down)
-            elif index + 1 < work.batch_count and batch[1].first_unit < end:
+            elif index + 1 < work.batch_count:
                 next_rows = first_read(batch + 1, 0, is_down)
             else:
                 next_rows = NULL

@@ -28,15 +28,22 @@ ctypedef struct Worker:
     int64_t asleep  # set by the worker; whoever clears it decides whether the bell rings
     PyThread_type_lock bell  # held, except for the moment of ringing
 
+# An equal part of a stage. One thread does most of it, and so reads its weights as one stream.
+ctypedef struct Share:
+    int64_t unclaimed  # set by the thread that opens it, counted down by all; may go below zero
+    char _line[120]
+
 ctypedef struct Team:
-    # A thread reads `task` and `context` only after claiming units. The stage cannot end before
-    # those units do, so however late a thread comes, it runs the stage that it claimed from.
-    int64_t unclaimed  # set by the leader, counted down by all; may go below zero
+    # A thread reads the stage's description only after opening a share or claiming units. The
+    # stage cannot end before those do, so however late a thread comes, it mixes no two stages up.
+    int64_t unopened  # shares; set by the leader, counted down by all; may go below zero
     char _line[128]
     int64_t unfinished  # likewise
     char _another_line[128]
     Task task
     void* context
+    int64_t units
+    int share_count
     int64_t least_claim
     int64_t borrowing  # OpenMP's threads are working instead of ours
     int64_t borrowed_seats
@@ -45,6 +52,11 @@ ctypedef struct Team:
     int threads
     int64_t spin_ns
     Worker* workers  # by seat; seat 0 is the leader's
+    Share* shares
+
+
+cpdef int share_count(int64_t units, int64_t least_claim, int threads) noexcept nogil:
+    return min(pieces(units, least_claim), threads)
 
 
 cpdef int64_t claim_size(int64_t unclaimed, int64_t least, int threads) noexcept nogil:
@@ -57,17 +69,40 @@ cdef inline int seat_count(const Team* team) noexcept nogil:
     return 2 * team.threads
 
 
+cdef inline int64_t share_start(const Team* team, int share) noexcept nogil:
+    return team.units * share // team.share_count
+
+
+cdef void drain_share(Team* team, int share, int seat) noexcept nogil:
+    cdef int64_t* unclaimed = &team.shares[share].unclaimed
+    cdef int64_t size, begin, done = 0, left = shared_load(unclaimed)
+    while left > 0:
+        size = claim_size(left, shared_load(&team.least_claim), team.threads)
+        left = shared_add(unclaimed, -size)
+        if left <= 0:
+            break
+        size, begin = min(size, left), share_start(team, share + 1) - left
+        team.task(team.context, begin, begin + size, seat)
+        done += size
+        left = shared_load(unclaimed)
+    if done:
+        shared_add(&team.unfinished, -done)
+
+
 cdef void drain(Team* team, int seat) noexcept nogil:
-    cdef int64_t size, begin, end = shared_load(&team.unclaimed)
-    while end > 0:
-        size = claim_size(end, shared_load(&team.least_claim), team.threads)
-        end = shared_add(&team.unclaimed, -size)
-        if end <= 0:
-            return
-        begin = max(0, end - size)
-        team.task(team.context, begin, end, seat)
-        shared_add(&team.unfinished, begin - end)
-        end = shared_load(&team.unclaimed)
+    """Opens shares while there are any, and then helps with those of other threads."""
+    cdef int64_t share = 0, opened, other
+    while shared_load(&team.unopened) > 0:
+        opened = shared_add(&team.unopened, -1) - 1
+        if opened < 0:
+            break
+        share = opened
+        shared_store(
+            &team.shares[share].unclaimed, share_start(team, share + 1) - share_start(team, share)
+        )
+        drain_share(team, share, seat)
+    for other in range(share + 1, share + 1 + team.threads):
+        drain_share(team, other % team.threads, seat)
 
 
 cdef bint mark_awake(Team* team, int seat) noexcept nogil:
@@ -89,7 +124,7 @@ cdef void wake(Team* team, int count) noexcept nogil:
 
 cdef inline bint is_wanted(Team* team) noexcept nogil:
     return shared_load(&team.stopping) or (
-        shared_load(&team.unclaimed) > 0 and not shared_load(&team.borrowing)
+        shared_load(&team.unopened) > 0 and not shared_load(&team.borrowing)
     )
 
 
@@ -148,10 +183,12 @@ cdef void run_stage(
         return
     team.task = task
     team.context = context
+    team.units = units
+    team.share_count = share_count(units, least_claim, team.threads)
     shared_store(&team.least_claim, least_claim)
     shared_store(&team.borrowing, openmp != NULL)
     shared_store(&team.unfinished, units)
-    shared_store(&team.unclaimed, units)
+    shared_store(&team.unopened, team.share_count)
     if openmp:
         shared_store(&team.borrowed_seats, 0)
         openmp(drain_borrowed, team, 0, 0)
