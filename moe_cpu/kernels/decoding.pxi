@@ -4,7 +4,7 @@ cdef enum:
     # Bytes that each lane prefetches beyond its block: from memory, and behind a linear stream.
     AHEAD = 360
     AHEAD_IN_CACHE = 32
-    FIRST_TRY = 4096  # bytes further on; a busy core drops prefetches, so a stream makes each twice
+    FIRST_TRY = 3136  # bytes further on; a busy core drops prefetches, so a stream makes each twice
 
 # Memory to prefetch, a little with every span.
 ctypedef struct Stream:
@@ -73,7 +73,7 @@ cdef inline words byte(words v, int index) noexcept nogil:
 
 cdef inline void prefetch_bytes(const uint8_t* start, int size, bint into_l1) noexcept nogil:
     cdef int line
-    for line in range((size + 63) // 64):
+    for line in range(pieces(size, 64)):
         prefetch(start + 64 * line, into_l1)
 
 
@@ -93,13 +93,14 @@ cdef inline int span_bytes(Coding coding) noexcept nogil:
 cdef inline void prefetch_for_span(Sink sink) noexcept nogil:
     """Spreads the prefetches over a block's spans, as a burst would stall."""
     cdef Progress* state = sink.progress
-    cdef int lanes = max(1, LANES * sink.coding.span // sink.coding.block_weights)
+    cdef int line, lanes = max(1, LANES * sink.coding.span // sink.coding.block_weights)
     if sink.tokens == 0:  # the tile kernel does the other half, or more
         prefetch_bytes(state.upcoming.next, span_bytes(sink.coding) // 2, sink.linear)
         state.upcoming.next += state.upcoming.advance
     elif sink.linear:
-        prefetch_bytes(state.upcoming.next, span_bytes(sink.coding), True)
-        prefetch_bytes(state.upcoming.next + FIRST_TRY, span_bytes(sink.coding), True)
+        for line in range(pieces(span_bytes(sink.coding), 64)):
+            prefetch(state.upcoming.next + 64 * line, True)
+            prefetch(state.upcoming.next + 64 * line + FIRST_TRY, True)
         state.upcoming.next += span_bytes(sink.coding)
     if (sink.tokens or sink.linear) and sink.coding.block_bytes > 64 and state.unfetched_count:
         prefetch_lanes(sink, lanes)
