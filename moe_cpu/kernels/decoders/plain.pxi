@@ -2,11 +2,11 @@
 
 
 cdef inline void decode_f32(Rows rows, Sink sink) noexcept nogil:
-    cdef words values[8]
+    cdef words values[16]
     cdef int span
+    load_words(rows, 0, 16, values)
     for span in range(2):
-        load_words(rows, 32 * span, 8, values)
-        emit(sink, values, splat(1))
+        emit(sink, values + 8 * span, splat(1))
 
 
 cdef inline void decode_f16(Rows rows, Sink sink) noexcept nogil:
