@@ -204,8 +204,8 @@ cdef inline void decode_blocks(
 
 
 cdef inline int held_tokens(Coding coding) noexcept nogil:
-    """That a decoder multiplies as it goes. Large blocks leave too few registers for more."""
-    return MOST_HELD if HOLDS_TOTALS and coding.block_weights <= 128 else 2
+    """The most that a decoder multiplies as it goes. A large block needs more registers itself."""
+    return MOST_HELD - (coding.block_weights > 128) if HOLDS_TOTALS else 2
 
 
 cdef inline void operate(
