@@ -19,6 +19,14 @@ cdef inline Rows rows_of(const Product* p, Strip strip) noexcept nogil:
     return Rows(p.rows + strip.first * p.row_bytes, strip.step * p.row_bytes)
 
 
+cdef inline const uint8_t* upcoming_rows(const Product* p, int index, int lead) noexcept nogil:
+    """Strip `index`, counted on into the next product. If there is none, the one being read."""
+    cdef int beyond = index - strip_count(p)
+    if beyond >= 0 and p.ahead.rows:
+        return p.ahead.rows + beyond * LANES * p.row_bytes
+    return rows_of(p, adjacent_strip(p, index if beyond < 0 else max(0, index - lead))).start
+
+
 cdef inline void store_strips(
     float* out, size_t out_stride, int count, Strip strip, const floats* totals, int totals_stride
 ) noexcept nogil:

@@ -82,7 +82,10 @@ cdef void project_dense(
     for t in range(tokens):
         x[t] = prepared.data + (first + t) * prepared.stride
     out += <size_t>first * matrix.rows + row
-    project(work, matrix, 0, row, end_row - row, x, tokens, out, matrix.rows, rows_ahead(NULL))
+    project(
+        work, matrix, 0, row, end_row - row, x, tokens, out, matrix.rows,
+        rows_ahead(row_address(matrix, 0, end_row) if end_row < matrix.rows else NULL),
+    )
 
 
 cdef void project_tokens(void* context, int64_t begin, int64_t end, int seat) noexcept nogil:

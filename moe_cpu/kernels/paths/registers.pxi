@@ -65,19 +65,14 @@ cdef int runs_in_registers(const Product* p) noexcept nogil:
 
 cdef int stream_in_registers(const Product* p) noexcept nogil:
     """Takes whole strips in order, and prefetches some strips ahead. Returns the strips done."""
-    cdef size_t strip_bytes = LANES * p.row_bytes
     cdef int strips = p.row_count // LANES, index = 0, count
-    cdef int lead = min(strips, pieces(LINEAR_AHEAD, strip_bytes))
-    cdef const uint8_t* upcoming
+    cdef int lead = min(strips, pieces(LINEAR_AHEAD, LANES * p.row_bytes))
+    cdef int turn = strip_count(p) - lead  # where the prefetches pass on to the next product
     while index < strips:
-        if index + lead < strips:
-            count, upcoming = strips - lead - index, p.rows + (index + lead) * strip_bytes
-        else:
-            count, upcoming = strips - index, p.rows + index * strip_bytes
-            if p.ahead.rows:
-                upcoming = p.ahead.rows + (index + lead - strips) * strip_bytes
-        count = min(count, longest_run(p))
-        strips_in_registers(p, adjacent_strip(p, index), count, upcoming)
+        count = min((turn if index < turn else strips) - index, longest_run(p))
+        strips_in_registers(
+            p, adjacent_strip(p, index), count, upcoming_rows(p, index + lead, lead)
+        )
         index += count
     return strips
 

@@ -162,13 +162,6 @@ cdef void multiply_slice(const Product* p, Slice* part, floats* out) noexcept no
         tiles_in_mode(3, p, part, out)
 
 
-cdef inline const uint8_t* upcoming_rows(const Product* p, int index) noexcept nogil:
-    """What to prefetch for strip `index`. With nothing to follow, that is rows already read."""
-    if index < strip_count(p):
-        return rows_of(p, adjacent_strip(p, index)).start
-    return p.ahead.rows or rows_of(p, adjacent_strip(p, max(0, index - 2))).start
-
-
 cdef void multiply_in_tiles(const Product* p) noexcept nogil:
     """Unpacks two strips once for all the tokens. Both steps prefetch a share of the next two."""
     cdef words spans[SLICE_ROOM]
@@ -193,7 +186,7 @@ cdef void multiply_in_tiles(const Product* p) noexcept nogil:
     for index in range(0, strip_count(p), 2):
         for s in range(2):
             strips[s] = adjacent_strip(p, index + s)
-        early.next = upcoming_rows(p, index + 2)
+        early.next = upcoming_rows(p, min(index + 2, strip_count(p)), 2)
         part.upcoming.next = early.next + early_bytes
         part.done = 0
         memset(totals, 0, 2 * p.tokens * sizeof(floats))
