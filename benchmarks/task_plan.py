@@ -25,7 +25,7 @@ inputs = np.random.default_rng(0).standard_normal((CALLS, SHAPE.hidden), np.floa
 with moe_cpu.ExpertPool(1) as pool, demo_model("Q2_0", SHAPE, 1, pool) as model:
     model.prefetch()
     for x in inputs:
-        model.layers[0](x)
+        model.layers[0](x.copy())  # cached, as the operation before would leave it
     seconds = {stage: total / CALLS for stage, total in pool.stats()["seconds"].items()}
 
     print("| Workers |", " | ".join(STAGE_NAMES), "| window | busy |")

@@ -56,6 +56,25 @@ def test_ties_go_to_the_lowest_id(gating):
     assert grouped.route(np.zeros(64))[0].tolist() == [0, 1, 2]
 
 
+@pytest.mark.parametrize("experts", [63, 64, 100, 512])
+@pytest.mark.parametrize("top_k", [1, 10, 32, 33, 60])
+def test_many_experts_are_ranked_like_a_stable_sort(experts, top_k, rng):
+    ramp = np.arange(experts)
+    for logits in (ramp, -ramp, ramp % 32, 0 * ramp, rng.integers(9, size=experts), np.sin(ramp)):
+        layer = layer_with_logits(logits, top_k, selects_on_logits=True)
+        expected = np.argsort(-logits, kind="stable")[:top_k]
+        assert np.array_equal(layer.route(np.zeros(64))[0], expected)
+
+
+@pytest.mark.parametrize("poisoned", [0, 40, 99])
+def test_one_nan_among_many_logits_gives_nan_weights(poisoned):
+    logits = np.sin(np.arange(100))
+    logits[poisoned] = np.nan
+    ids, weights = layer_with_logits(logits, 3, gating="sigmoid").route(np.zeros(64))
+    assert ids.tolist() == [0, 1, 2]
+    assert np.isnan(weights).all()
+
+
 def test_the_selection_bias_and_groups_choose_but_do_not_weigh():
     settings = {"gating": "sigmoid", "normalize": False, "groups": 2, "groups_used": 1}
     layer = layer_with_logits([3, -9, 0, 0], 2, selection_bias=[0, 0, 0, 0.2], **settings)

@@ -1,6 +1,7 @@
 # From one token's router logits to its experts and weights.
 cdef enum:
     PARTIALS = 8  # independent chains, in an order that no ISA changes
+    COLUMNS = 32
 
 
 cdef void softmax(
@@ -27,22 +28,43 @@ cdef void softmax(
     kernels.scale_and_shift(out, count, 1 / total, NULL)
 
 
+cdef float entry_score(const float* scores, int count, int wanted) noexcept nogil:
+    """One that at least `wanted` scores reach, and usually few more."""
+    cdef float peaks[COLUMNS]
+    cdef int reaching[COLUMNS]
+    cdef float entry = -INFINITY
+    cdef int i, other, row
+    if count < 2 * COLUMNS:
+        return entry
+    for i in range(COLUMNS):
+        peaks[i], reaching[i] = -INFINITY, 0
+    for row in range(count // COLUMNS):
+        for i in range(COLUMNS):
+            peaks[i] = max(peaks[i], scores[<size_t>row * COLUMNS + i])
+    for other in range(COLUMNS):
+        for i in range(COLUMNS):
+            reaching[i] += peaks[other] >= peaks[i]
+    for i in range(COLUMNS):
+        entry = max(entry, peaks[i] if reaching[i] >= wanted else -INFINITY)
+    return entry
+
+
 cdef bint choose_best(const float* scores, int count, int64_t* ids, int wanted) noexcept nogil:
     """Best first, and the lowest id among equals. False if a score is NaN."""
-    cdef float score, worst = -INFINITY
-    cdef int i, place
+    cdef float score, entry = entry_score(scores, count, wanted)
+    cdef int i, place, found = 0
     for i in range(count):
         score = scores[i]
-        if score <= worst and i >= wanted:
+        if score < entry or (found == wanted and score <= scores[ids[found - 1]]):
             continue
         if score != score:
             return False
-        place = min(i, wanted - 1)
+        found = min(found + 1, wanted)
+        place = found - 1
         while place and scores[ids[place - 1]] < score:
             ids[place] = ids[place - 1]
             place -= 1
         ids[place] = i
-        worst = scores[ids[min(i, wanted - 1)]]
     return True
 
 
