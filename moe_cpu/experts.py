@@ -143,7 +143,7 @@ class Experts:
         return Job(
             self.pool,
             plan,
-            window_tokens(self.count, self.hidden, self.width, ids.shape[1]),
+            window_tokens(self.count, self.hidden, self.width, ids.shape[-1]),
             x,
             self.hidden,
             out,
@@ -154,7 +154,7 @@ class Experts:
     def _slots(
         self, tokens: tuple[int, ...], ids: ArrayLike, weights: ArrayLike
     ) -> tuple[Ids, Floats]:
-        """Checked copies, each (tokens, k)."""
+        """Checked copies."""
         given, weights = real_array(ids, "ids"), real_array(weights, "weights")
         if given.shape != weights.shape or given.shape[:-1] != tokens or not given.ndim:
             raise ValueError(
@@ -166,16 +166,14 @@ class Experts:
             raise ValueError(f"a token has {top_k} slots; the limit is {MAX_TOP_K}")
         if top_k == 0:
             return self._slots(tokens, np.full((*tokens, 1), -1), np.zeros((*tokens, 1)))
-        checked = self._checked_ids(given).reshape(-1, top_k)
-        return checked, weights.astype(np.float32, "C").reshape(-1, top_k)
+        return self._checked_ids(given), weights.astype(np.float32, "C")
 
     def _checked_ids(self, given: NDArray[Any]) -> Ids:
-        """A flat copy."""
         exact = given
         if given.dtype.kind != "i":  # fractions, NaN and huge values must not become valid ids
             wide = given.astype(np.float64)
             exact = np.where((wide == np.floor(wide)) & (abs(wide) < 2**31), wide, -2)
-        checked = exact.astype(np.int64, "C").ravel()
+        checked = exact.astype(np.int64, "C")
         bad = first_bad_id(checked, self.count)
         if bad >= 0:
             raise ValueError(

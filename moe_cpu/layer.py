@@ -55,8 +55,8 @@ class MoeLayer:
     def route(self, x: ArrayLike) -> tuple[Ids, Floats]:
         """Each token's expert ids and weights, best first, as (..., k) arrays."""
         job, ids, weights = self._job(x, 0, None)
-        shape = (*job.run().shape[:-1], self._top_k)
-        return ids.reshape(shape), weights.reshape(shape)
+        job.run()
+        return ids, weights
 
     def __repr__(self) -> str:
         top_k = f", top {self.router.top_k}" if self.router else ""
@@ -81,7 +81,7 @@ class MoeLayer:
                 else ValueError("the model is closed")
             )
         x = token_array(x, self.hidden)
-        shape = (x.size // self.hidden, self._top_k)
+        shape = (*x.shape[:-1], self._top_k)
         ids, weights = np.empty(shape, np.int64), np.empty(shape, np.float32)
         job = Job(self.experts.pool, plan, self._window, x, columns, out, ids, weights)
         return job, ids, weights

@@ -1,6 +1,6 @@
 """The orchestrator: checks a call's arrays, cuts its tokens into windows and runs each."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -28,10 +28,14 @@ def token_array(x: ArrayLike, width: int) -> NDArray[Any]:
     return array
 
 
+def _token_rows(array: NDArray[Any] | None, part: slice) -> NDArray[Any] | None:
+    return None if array is None or not array.size else array.reshape(-1, array.shape[-1])[part]
+
+
 class Job:
     """One call: `x` through `plan`, at most `window` tokens at a time.
 
-    `ids` and `weights` are (tokens, k) and belong to the job. Without `columns` it only routes.
+    `ids` and `weights` are (..., k) and belong to the job. Without `columns` it only routes.
     """
 
     __slots__ = ("_ids", "_out", "_plan", "_pool", "_target", "_weights", "_window", "_x")
@@ -72,22 +76,24 @@ class Job:
     def submit(self) -> Future[Floats]:
         return self._pool._submit(list(self._windows(copy=True)), self._result)
 
-    def _windows(self, copy: bool) -> Iterator[Window]:
+    def _windows(self, copy: bool) -> Iterable[Window]:
+        x = self._x
+        if not 0 < x.size <= self._window * x.shape[-1]:
+            return self._several_windows(copy)
+        x = x.astype(np.float32, "C", copy=copy)
+        return (Window(self._plan, x, self._target, self._ids, self._weights),)
+
+    def _several_windows(self, copy: bool) -> Iterator[Window]:
         x = self._x.reshape(-1, self._x.shape[-1])
-        target = self._target.reshape(len(x), -1) if self._target.size else None
-        ids, weights = self._ids, self._weights
-        if 0 < len(x) <= self._window:
-            yield Window(self._plan, x.astype(np.float32, "C", copy=copy), target, ids, weights)
-            return
         count = -(-len(x) // self._window)
         for index in range(count):
             part = slice(index * len(x) // count, (index + 1) * len(x) // count)
             yield Window(
                 self._plan,
                 x[part].astype(np.float32, "C", copy=copy),
-                None if target is None else target[part],
-                None if ids is None else ids[part],
-                None if weights is None else weights[part],
+                _token_rows(self._target, part),
+                _token_rows(self._ids, part),
+                _token_rows(self._weights, part),
             )
 
     def _result(self) -> Floats:

@@ -1,5 +1,6 @@
 """The expert pool's native side. Once a window exists, running it needs no GIL."""
 cimport cython
+from cpython.buffer cimport PyBUF_ND, PyBuffer_Release, PyObject_GetBuffer
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from cpython.pythread cimport (
     WAIT_LOCK,
@@ -49,38 +50,53 @@ cdef void free_lock(PyThread_type_lock lock) noexcept:
         PyThread_free_lock(lock)
 
 
-def first_bad_id(const int64_t[::1] ids, int64_t experts):
-    """The index of the first id outside -1 .. experts - 1, or -1."""
+# Far quicker to make than a typed memoryview.
+ctypedef struct Table:
+    void* data
+    Py_ssize_t size
+    Py_ssize_t columns
+
+
+cdef Table table_of(object array) except *:
+    """A C-contiguous array, for as long as it lives, or NULL if there are no values."""
+    cdef Py_buffer view
+    cdef Table table = Table(NULL, 0, 0)
+    if array is not None:
+        PyObject_GetBuffer(array, &view, PyBUF_ND)
+        if view.len:
+            table = Table(view.buf, view.len // view.itemsize, view.shape[view.ndim - 1])
+        PyBuffer_Release(&view)
+    return table
+
+
+def first_bad_id(ids, int64_t experts):
+    """The flat index of the first int64 outside -1 .. experts - 1, or -1."""
+    cdef Table table = table_of(ids)
     cdef Py_ssize_t index
-    for index in range(ids.shape[0]):
-        if not -1 <= ids[index] < experts:
+    for index in range(table.size):
+        if not -1 <= (<int64_t*>table.data)[index] < experts:
             return index
     return -1
 
 
 @cython.final
 cdef class Window:
-    """Some tokens to run through a plan. `ids` and `weights` are written if the plan routes."""
+    """Some tokens to run through a plan. `ids` and `weights` are written if the plan routes.
+
+    The arrays are C-contiguous, of float32 and int64, with the tokens in their leading axes.
+    """
     cdef Queued queued
     cdef tuple owners
 
-    def __init__(
-        self, Plan plan not None, const float[:, ::1] x not None, float[:, ::1] out,
-        int64_t[:, ::1] ids, float[:, ::1] weights,
-    ):
+    def __init__(self, Plan plan not None, x not None, out, ids, weights):
         cdef Work* work = &self.queued.work
-        self.owners = (plan, x.base)
-        work.kernels = plan.kernels
-        work.operands = &plan.operands
-        work.tokens, work.width = x.shape[0], x.shape[1]
-        work.x = &x[0, 0]
-        if out is not None:
-            self.owners += (out.base,)
-            work.out = &out[0, 0]
-        if ids is not None:
-            self.owners += (ids.base, weights.base)
-            work.top_k = ids.shape[1]
-            work.ids, work.weights = &ids[0, 0], &weights[0, 0]
+        cdef Table tokens = table_of(x), slots = table_of(ids)
+        self.owners = (plan, x, out, ids, weights)
+        work.kernels, work.operands = plan.kernels, &plan.operands
+        work.tokens, work.width = tokens.size // tokens.columns, tokens.columns
+        work.x, work.out = <float*>tokens.data, <float*>table_of(out).data
+        work.top_k = slots.columns
+        work.ids, work.weights = <int64_t*>slots.data, <float*>table_of(weights).data
 
     def __dealloc__(self):
         free_lock(self.queued.done)
