@@ -155,8 +155,12 @@ def test_verify_fails_on_other_routing_or_values_than_float64s(model, report, mo
 
 def test_bench_ends_with_the_best_settings(model, report, capsys, monkeypatch):
     monkeypatch.setattr("moe_cpu.bench.race.PAUSE_SECONDS", 0)
-    times = report("bench", model, "--rounds", 1)["seconds_by_tokens_per_expert"]
-    assert {"roof", "portable tile", "portable registers"} <= set(times)
+    found = report("bench", model, "--rounds", 1)
+    assert {"roof", "portable tile", "portable registers"} <= set(
+        found["seconds_by_tokens_per_expert"]
+    )
+    by_linear = found["one_token_seconds_by_linear_prefetch"]
+    assert by_linear[str(found["best"]["MOE_CPU_LINEAR_PREFETCH"])] == min(by_linear.values())
     monkeypatch.setitem(synthetic.SHAPES, "flash-next", SMALL)
     assert main(["bench", "--rounds", "1"]) == 0
     assert "MOE_CPU_NT_GUARD=" in capsys.readouterr().out.splitlines()[-1]

@@ -112,6 +112,17 @@ def _time_threads(
         return race(runners, partial(window, 1), 3 * rounds)
 
 
+def _time_prefetching(
+    layers: Sequence[Experts], window: Callable[[int], Sequence[object]], rounds: int
+) -> dict[str, float]:
+    with contextlib.ExitStack() as stack:
+        runners = {
+            str(int(linear)): _on_pool(layers, ExpertPool(linear_prefetch=linear), stack)
+            for linear in (False, True)
+        }
+        return race(runners, partial(window, 1), 3 * rounds)
+
+
 def _best_guard(registers: dict[int, float], tile: dict[int, float]) -> int:
     return max(itertools.takewhile(lambda n: registers[n] < tile[n], registers), default=0)
 
@@ -131,6 +142,7 @@ def execute(arguments: argparse.Namespace) -> Report:
         window = partial(_window, np.random.default_rng(0), shape)
         times = _time_paths(layers, window, arguments.rounds)
         by_threads = _time_threads(layers, window, arguments.rounds)
+        by_linear = _time_prefetching(layers, window, arguments.rounds)
     if arguments.plot:
         plot_times(arguments.plot, times, "tokens per expert", repr(layers[0]))
     guard = _best_guard(times[f"{pool.isa} registers"], times[f"{pool.isa} tile"])
@@ -140,7 +152,12 @@ def execute(arguments: argparse.Namespace) -> Report:
         "top_k": shape.top_k,
         "seconds_by_tokens_per_expert": times,
         "one_token_seconds_by_threads": by_threads,
-        "best": {"MOE_CPU_NT_GUARD": guard, "MOE_CPU_THREADS": _best_threads(by_threads)},
+        "one_token_seconds_by_linear_prefetch": by_linear,
+        "best": {
+            "MOE_CPU_NT_GUARD": guard,
+            "MOE_CPU_THREADS": _best_threads(by_threads),
+            "MOE_CPU_LINEAR_PREFETCH": int(by_linear["1"] < by_linear["0"]),
+        },
     }
 
 
@@ -169,7 +186,9 @@ def lines(report: Report) -> Iterator[str]:
     if not ggml.is_installed():
         yield "Install the `peer` extra to race llama.cpp too."
     yield ""
-    threads = (f"{n}: {1e3 * t:.3f} ms" for n, t in report["one_token_seconds_by_threads"].items())
-    yield f"One token, by threads: {', '.join(threads)}"
+    for setting in ("threads", "linear_prefetch"):
+        seconds = report[f"one_token_seconds_by_{setting}"]
+        cells = (f"{value}: {1e3 * time:.3f} ms" for value, time in seconds.items())
+        yield f"One token, by {setting}: {', '.join(cells)}"
     yield ""
     yield "Best on this machine: " + " ".join(f"{k}={v}" for k, v in report["best"].items())
