@@ -92,6 +92,11 @@ def test_every_tile_size_and_batch_boundary(pools, rng):
         check_everywhere(random_tensor(type_name, (20, 256)), x, pools, (*range(1, 14), 64, 65))
 
 
+@pytest.mark.parametrize("type_name", ["Q2_0", "Q4_K", "F32"])
+def test_each_lane_may_take_a_long_run_of_rows(type_name, pools, rng):
+    check_everywhere(random_tensor(type_name, (1109, 256)), whole_numbers(rng, 5, 256), pools)
+
+
 @pytest.mark.parametrize("type_name", QUANTIZED_TYPES)
 def test_random_bytes_reach_every_code_grid_entry_and_sign(type_name, pools, rng):
     """100,000 runs of eight weights, for grids of at most 2,048 entries and 256 signs."""
