@@ -57,7 +57,7 @@ class ExpertParallel:
         call = torch.tensor([rows.size, digest, -rows.size, -digest], device="cpu")
         agreement = self._reduce(call, dist.ReduceOp.MAX)
         mine = (ids >= self.owned.start) & (ids < self.owned.stop)
-        y = self._experts(rows, np.where(mine, ids, -1), weights)
+        y = self._experts(tokens, np.where(mine, ids, -1), weights).reshape(rows.shape)
         if whole_layer and self._runs_shared:
             _add_shared_expert(whole_layer, rows, y)
         self._wait(agreement)
