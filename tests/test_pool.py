@@ -39,6 +39,7 @@ def test_a_keyword_beats_the_environment_which_beats_the_default(monkeypatch):
     assert repr(ExpertPool()) == (
         "ExpertPool(threads=3, isa='portable', nt_guard=0, spin_us=7, linear_prefetch=True)"
     )
+    assert ExpertPool(isa=default.isa).linear_prefetch
     assert not ExpertPool(isa=default.isa, linear_prefetch=False).linear_prefetch
     pool = ExpertPool(threads=1, isa=default.isa, nt_guard=1, spin_us=0)
     assert (pool.threads, pool.isa, pool.nt_guard, pool.spin_us) == (1, default.isa, 1, 0)

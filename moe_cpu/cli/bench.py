@@ -101,25 +101,23 @@ def _time_paths(
         return times
 
 
-def _time_threads(
-    layers: Sequence[Experts], window: Callable[[int], Sequence[object]], rounds: int
-) -> dict[str, float]:
+def _thread_counts() -> list[int]:
     cores = default_threads()
     counts = {max(1, cores * quarters // 4) for quarters in range(5)}
     counts.add(min(2 * cores, os.cpu_count() or 1))  # SMT siblings too
-    with contextlib.ExitStack() as stack:
-        runners = {str(n): _on_pool(layers, ExpertPool(n), stack) for n in sorted(counts)}
-        return race(runners, partial(window, 1), 3 * rounds)
+    return sorted(counts)
 
 
-def _time_prefetching(
-    layers: Sequence[Experts], window: Callable[[int], Sequence[object]], rounds: int
+def _time_setting(
+    layers: Sequence[Experts],
+    window: Callable[[int], Sequence[object]],
+    rounds: int,
+    make_pool: Callable[[int], ExpertPool],
+    values: Iterable[int],
 ) -> dict[str, float]:
+    """Seconds for one token, by the setting's value."""
     with contextlib.ExitStack() as stack:
-        runners = {
-            str(int(linear)): _on_pool(layers, ExpertPool(linear_prefetch=linear), stack)
-            for linear in (False, True)
-        }
+        runners = {str(value): _on_pool(layers, make_pool(value), stack) for value in values}
         return race(runners, partial(window, 1), 3 * rounds)
 
 
@@ -141,8 +139,9 @@ def execute(arguments: argparse.Namespace) -> Report:
         layers, shape = _alike_layers(model), layer_shape(model, min(model.layers))
         window = partial(_window, np.random.default_rng(0), shape)
         times = _time_paths(layers, window, arguments.rounds)
-        by_threads = _time_threads(layers, window, arguments.rounds)
-        by_linear = _time_prefetching(layers, window, arguments.rounds)
+        time_setting = partial(_time_setting, layers, window, arguments.rounds)
+        by_threads = time_setting(ExpertPool, _thread_counts())
+        by_linear = time_setting(lambda on: ExpertPool(linear_prefetch=bool(on)), (0, 1))
     if arguments.plot:
         plot_times(arguments.plot, times, "tokens per expert", repr(layers[0]))
     guard = _best_guard(times[f"{pool.isa} registers"], times[f"{pool.isa} tile"])
