@@ -1,82 +1,134 @@
-"""Prints hashes that every CPU, ISA and compiler must reproduce: python -m tests.fingerprint ISA
+"""Hashes of results, which every CPU, ISA, compiler and commit must reproduce.
 
-ISA is the one expected to be the best here, or "emulated:NAME" to force an emulated build.
-No float arithmetic of NumPy's goes into the inputs.
+    python -m tests.fingerprint [PREFIX ...]
+
+prints the lines of `fingerprint.txt` whose names start with a prefix. The inputs come from SHAKE
+and exact float operations, so no release of NumPy changes them.
 """
 
+import functools
 import hashlib
+import math
 import sys
+from pathlib import Path
 
 import numpy as np
 
 import moe_cpu
-from moe_cpu import Activation, Experts, MoeLayer, Projection, Router, Tensor, kernels
+from moe_cpu import Activation, Experts, MoeLayer, Projection, Router, Tensor
 from moe_cpu.formats import FORMATS
-from moe_cpu.routing import GATINGS
 
-rng = np.random.default_rng(0)
+GATINGS = ("softmax", "sigmoid", "softmax_of_chosen", "sqrt_softplus")
+ACTIVATION_LIMITS = dict.fromkeys(["swiglu", "swiglu_oai", "geglu", "reglu", "relu2"]) | {
+    "swiglu_clamp_before": 2,
+    "swiglu_clamp_after": 2,
+    "situ": 3,
+}
+EXPERTS, HIDDEN, WIDTH = 16, 512, 256
+LONG_WINDOW = 512  # tokens: too many to keep each expert's output, on one or two threads
 
 
-def floats(*shape):
-    return rng.integers(-(2**20), 2**20, shape).astype(np.float32) / np.float32(2**19)
+def random_bytes(label, count):
+    return np.frombuffer(hashlib.shake_128(label.encode()).digest(count), np.uint8)
 
 
-def weights(type_name, *shape):
+def floats(label, *shape):
+    """Multiples of 2**-19 from -2 to 2."""
+    integers = random_bytes(label, 4 * math.prod(shape)).view("<i4") >> 11
+    return integers.astype(np.float32).reshape(shape) / np.float32(2**19)
+
+
+@functools.cache
+def ordinary_blocks(type_name):
+    """Random blocks whose largest weight is between 0.001 and 0.5."""
     format = FORMATS[type_name]
-    blocks = rng.integers(0, 256, (4096, format.block_bytes), np.uint8)
+    blocks = random_bytes(type_name, 4096 * format.block_bytes).reshape(4096, -1)
     values = Tensor(blocks, type_name, (len(blocks), format.block_weights)).dequantize()
-    sizes = np.abs(values.view(np.int32) & 0x7FFFFFFF).max(axis=1)
-    usable = blocks[
-        (sizes > np.float32(1e-3).view(np.int32)) & (sizes < np.float32(0.5).view(np.int32))
+    peaks = (values.view(np.int32) & 0x7FFFFFFF).max(axis=1)
+    return blocks[(peaks > np.float32(1e-3).view(np.int32)) & (peaks < 0x3F000000)]
+
+
+def weights(label, type_name, *shape):
+    blocks = ordinary_blocks(type_name)
+    count = math.prod(shape) // FORMATS[type_name].block_weights
+    picks = random_bytes(label, 2 * min(count, 65521)).view("<u2") % len(blocks)
+    return Tensor(blocks[np.resize(picks, count)], type_name, shape)
+
+
+def tokens(count, width):
+    x = floats("x", count, width)
+    x[0, 0], x[1], x[2] = np.inf, 2, x[2] * np.float32(2**-70)
+    return x
+
+
+def matmul_results(type_name, pool):
+    width = 768 + 5 * (type_name == "F16")
+    tensor, x = weights("matrix", type_name, 67, width), tokens(70, width)
+    products = [
+        moe_cpu.matmul(tensor[:rows], x[-count:], pool=pool)
+        for rows in (3, 67)
+        for count in (1, 2, 3, 4, 5, 6, 13, 70)
     ]
-    return Tensor(
-        usable[rng.integers(0, len(usable), np.prod(shape) // format.block_weights)],
-        type_name,
-        shape,
+    return [tensor.dequantize(), *products]
+
+
+def layer_of(type_names, activation, gating, pool):
+    router_type, *expert_types = type_names
+    shapes = {"gate": (WIDTH, HIDDEN), "up": (WIDTH, HIDDEN), "down": (HIDDEN, WIDTH)}
+    parts = {
+        part: weights(part, type_name, EXPERTS, *shape)
+        for (part, shape), type_name in zip(shapes.items(), expert_types, strict=True)
+    }
+    experts = Experts(
+        *(
+            Projection(tensor, floats(part, *tensor.shape[:2]), floats("scale", EXPERTS))
+            for part, tensor in parts.items()
+        ),
+        activation=Activation(activation, ACTIVATION_LIMITS[activation]),
+        pool=pool,
     )
+    logits = Projection(weights("router", router_type, EXPERTS, HIDDEN))
+    bias = floats("bias", EXPERTS) / np.float32(16)
+    router = Router(logits, 4, gating, scale=2.5, selection_bias=bias, groups=4, groups_used=3)
+    shared = Experts(*(tensor[0] for tensor in parts.values()), pool=pool)
+    return MoeLayer(experts, router, shared, Projection(weights("shared", "F32", 1, HIDDEN)))
 
 
-def show(name, arrays):
+def layer_results(kind, type_names, activation, gating, pool):
+    layer = layer_of(type_names, activation, gating, pool)
+    x = tokens(LONG_WINDOW if kind == "long" else 9, HIDDEN)
+    if kind == "router":
+        return layer.route(x)
+    return [layer(x)] if kind == "long" else [layer(x), layer.experts(x[2:], *layer.route(x[2:]))]
+
+
+def cases():
+    """Name to a function that takes a pool and returns arrays."""
+    types = moe_cpu.supported_types()
+    found = {f"matmul/{name}": functools.partial(matmul_results, name) for name in types}
+    layers = {name: ([name] * 4, "swiglu", "softmax") for name in types} | {
+        name: (["BF16", "Q2_0", "Q4_K", "Q8_0"], name, GATINGS[index % 4])
+        for index, name in enumerate(ACTIVATION_LIMITS)
+    }
+    return found | {
+        f"{kind}/{name}": functools.partial(layer_results, kind, *layer)
+        for kind in ("router", "short", "long")
+        for name, layer in layers.items()
+    }
+
+
+def fingerprint(arrays):
     assert all(np.isfinite(array[1:]).all() for array in arrays)
-    print(name, hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest())
+    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
 
 
-def main(isa):
-    if isa.startswith("emulated:"):
-        kernels._AVAILABLE.insert(0, isa.removeprefix("emulated:"))
-    assert moe_cpu.default_pool().isa == isa.removeprefix("emulated:"), moe_cpu.available_isas()
-    for type_name in moe_cpu.supported_types():
-        width = 768 + 5 * (type_name == "F16")
-        tensor, x = weights(type_name, 67, width), floats(13, width)
-        x[0, 0], x[1], x[2] = np.inf, 2, x[2] * np.float32(2**-70)
-        products = [
-            moe_cpu.matmul(tensor[:rows], x[-n:])
-            for rows in (3, 67)
-            for n in (1, 2, 3, 4, 5, 6, 13)
-        ]
-        show(type_name, [tensor.dequantize(), *products])
-    limits = {"swiglu_clamp_before": 2, "swiglu_clamp_after": 2, "situ": 3}
-    for index, name in enumerate(["swiglu", "swiglu_oai", "geglu", "reglu", "relu2", *limits]):
-        parts = [
-            weights("Q2_0", 12, 96, 256),
-            weights("Q4_K", 12, 96, 256),
-            weights("Q8_0", 12, 256, 96),
-        ]
-        experts = Experts(
-            *(Projection(t, floats(*t.shape[:2])) for t in parts),
-            activation=Activation(name, limits.get(name)),
-        )
-        router = Router(
-            Projection(weights("BF16", 12, 256)), 3, GATINGS[index % 4], groups=3, groups_used=2
-        )
-        shared = Experts(*(tensor[0] for tensor in parts))
-        layer, x = (
-            MoeLayer(experts, router, shared, Projection(weights("F32", 1, 256))),
-            floats(9, 256),
-        )
-        x[0, 0] = np.nan
-        show(name, [layer(x), *layer.route(x)])
+def pinned():
+    lines = Path(__file__).with_suffix(".txt").read_text().splitlines()
+    return dict(line.split() for line in lines)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    with moe_cpu.ExpertPool(threads=2) as pool:
+        for name, results in cases().items():
+            if name.startswith(tuple(sys.argv[1:]) or ""):
+                print(name, fingerprint(results(pool)))
