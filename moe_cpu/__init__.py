@@ -13,7 +13,7 @@ from moe_cpu.quantizers import quantize
 from moe_cpu.routing import Router
 from moe_cpu.tensor import Tensor
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ARCHITECTURES",
     "Activation",

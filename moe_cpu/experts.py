@@ -107,7 +107,7 @@ class Experts:
         """Starts the call on a copy of its inputs. The work needs no GIL."""
         return self._job(x, ids, weights, out).submit()
 
-    def with_pool(self, pool: ExpertPool) -> "Experts":
+    def with_pool(self, pool: ExpertPool) -> Experts:
         """The same weights on another pool."""
         return Experts(
             self.gate,

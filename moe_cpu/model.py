@@ -106,7 +106,7 @@ class Model:
         for tensor in self.tensors.values():
             tensor._refuse(ModelError(self.path, "the model is closed", "Load it again"))
 
-    def __enter__(self) -> "Model":
+    def __enter__(self) -> Model:
         return self
 
     def __exit__(self, *exception: object) -> None:

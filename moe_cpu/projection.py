@@ -30,7 +30,7 @@ class Projection:
     bias: ArrayLike | None = None
     scale: ArrayLike | None = None
 
-    def halves(self) -> tuple["Projection", "Projection"]:
+    def halves(self) -> tuple[Projection, Projection]:
         """The first and the second half of the rows, as views: gate and up of a fused tensor."""
         weight = self.weight
         if len(weight.shape) not in (2, 3) or weight.shape[-2] % 2:

@@ -45,7 +45,7 @@ class Tensor:
     @classmethod
     def _refused(
         cls, type: str, shape: tuple[int, ...], name: str, nbytes: int, refusal: ModelError
-    ) -> "Tensor":
+    ) -> Tensor:
         """A file's tensor that can be listed, and raises `refusal` when it is used."""
         tensor = cls.__new__(cls)
         tensor.type, tensor.shape, tensor.name, tensor.nbytes = type, shape, name, nbytes
@@ -64,7 +64,7 @@ class Tensor:
             raise ModelError(*self._refusal.args)
         return packed
 
-    def __getitem__(self, index: Any) -> "Tensor":
+    def __getitem__(self, index: Any) -> Tensor:
         """Some experts or rows. Integers and contiguous slices give a view."""
         packed = self.packed[(*np.index_exp[index], slice(None))]
         if packed.shape[-1] != self.packed.shape[-1]:

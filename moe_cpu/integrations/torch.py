@@ -15,7 +15,7 @@ _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 class _Target:
     """What a module runs. An operator takes only tensors, so a compiled graph finds it by key."""
 
-    by_key: ClassVar[weakref.WeakValueDictionary[int, "_Target"]] = weakref.WeakValueDictionary()
+    by_key: ClassVar[weakref.WeakValueDictionary[int, _Target]] = weakref.WeakValueDictionary()
     _keys = itertools.count()
 
     def __init__(self, runs: MoeLayer | Experts) -> None:
@@ -24,7 +24,7 @@ class _Target:
         self.by_key[key] = self
         self.key = torch.tensor(key, device="cpu")
 
-    def __deepcopy__(self, memo: object) -> "_Target":
+    def __deepcopy__(self, memo: object) -> _Target:
         return self
 
     def run(

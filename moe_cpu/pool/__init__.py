@@ -17,8 +17,8 @@ from moe_cpu.pool.threads import CLOSED, Threads
 
 T = TypeVar("T")
 
-_pools: "weakref.WeakSet[ExpertPool]" = weakref.WeakSet()
-_default: "ExpertPool | None" = None
+_pools: weakref.WeakSet[ExpertPool] = weakref.WeakSet()
+_default: ExpertPool | None = None
 _starting = threading.RLock()
 
 
@@ -85,7 +85,7 @@ class ExpertPool:
         self._closed = True
         self._current().close()
 
-    def __enter__(self) -> "ExpertPool":
+    def __enter__(self) -> ExpertPool:
         return self
 
     def __exit__(self, *exception: object) -> None:
