@@ -75,7 +75,7 @@ isas = ISAS_BY_MACHINE.get(machine, {}) | {"portable": []}
 extensions = [extension(f"moe_cpu.kernels.isa.{isa}", flags) for isa, flags in isas.items()]
 extensions += [
     extension(f"moe_cpu.{name}", [])
-    for name in ("pool._native", "kernels._cpu", "kernels._two_bit", "files._scan")
+    for name in ("engine._native", "kernels._cpu", "kernels._two_bit", "files._scan")
 ]
 setup(
     ext_modules=cythonize(extensions, build_dir="build/cython", compiler_directives=DIRECTIVES),

@@ -13,7 +13,7 @@ from moe_cpu import synthetic
 from moe_cpu.bench import ggml
 from moe_cpu.bench.plot import plot_times
 from moe_cpu.bench.race import CELL, UNCACHED_BYTES, cell, in_turn, peers, race, roof
-from moe_cpu.formats import FORMATS
+from moe_cpu.weights.formats import FORMATS
 
 MOST_BYTES = 3e9  # a larger layer keeps its matrices' shapes, and has fewer experts
 

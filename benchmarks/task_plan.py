@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 import moe_cpu
-from moe_cpu.pool._native import STAGE_NAMES, share_count
+from moe_cpu.engine._native import STAGE_NAMES, share_count
 from moe_cpu.synthetic import SHAPES, demo_model
 
 SHAPE, CALLS = SHAPES["flash-next"], 200

@@ -1,17 +1,17 @@
 """A fast CPU runtime for the expert layers of mixture-of-experts GGUF models."""
 
-from moe_cpu.architectures import ARCHITECTURES, Architecture
+from moe_cpu.engine import ExpertPool, default_pool
 from moe_cpu.errors import ModelError
-from moe_cpu.experts import Activation, Experts
 from moe_cpu.files.writer import write_gguf
 from moe_cpu.kernels import available_isas, supported_types
-from moe_cpu.layer import MoeLayer
-from moe_cpu.model import Model, load
-from moe_cpu.pool import ExpertPool, default_pool
-from moe_cpu.projection import Projection, matmul
-from moe_cpu.quantizers import quantize
-from moe_cpu.routing import Router
-from moe_cpu.tensor import Tensor
+from moe_cpu.layers.experts import Activation, Experts
+from moe_cpu.layers.layer import MoeLayer
+from moe_cpu.layers.projection import Projection, matmul
+from moe_cpu.layers.routing import Router
+from moe_cpu.models.architectures import ARCHITECTURES, Architecture
+from moe_cpu.models.model import Model, load
+from moe_cpu.weights.quantizers import quantize
+from moe_cpu.weights.tensor import Tensor
 
 __version__ = "0.2.0"
 __all__ = [

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from moe_cpu.engine import ExpertPool
 from moe_cpu.files.writer import write_gguf
-from moe_cpu.formats import FORMATS
-from moe_cpu.model import Model, load
-from moe_cpu.pool import ExpertPool
-from moe_cpu.quantizers import QUANTIZERS, quantize
-from moe_cpu.tensor import Tensor
-from moe_cpu.windows import Floats, Ids
+from moe_cpu.layers.windows import Floats, Ids
+from moe_cpu.models.model import Model, load
+from moe_cpu.weights.formats import FORMATS
+from moe_cpu.weights.quantizers import QUANTIZERS, quantize
+from moe_cpu.weights.tensor import Tensor
 
 
 class Shape(NamedTuple):

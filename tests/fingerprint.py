@@ -16,7 +16,7 @@ import numpy as np
 
 import moe_cpu
 from moe_cpu import Activation, Experts, MoeLayer, Projection, Router, Tensor
-from moe_cpu.formats import FORMATS
+from moe_cpu.weights.formats import FORMATS
 
 GATINGS = ("softmax", "sigmoid", "softmax_of_chosen", "sqrt_softplus")
 ACTIVATION_LIMITS = dict.fromkeys(["swiglu", "swiglu_oai", "geglu", "reglu", "relu2"]) | {

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import moe_cpu
-from moe_cpu.formats import FORMATS
 from moe_cpu.synthetic import Shape, random_tensor
+from moe_cpu.weights.formats import FORMATS
 
 ROOT = Path(__file__).parent.parent
 SMALL = Shape(hidden=128, width=64, experts=8, top_k=2)

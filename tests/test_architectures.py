@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import moe_cpu
-from moe_cpu import Activation, Architecture, ModelError, load, quantize, reference
+from moe_cpu import Activation, Architecture, ModelError, load, quantize
 from moe_cpu.synthetic import random_routing, random_tensor
+from moe_cpu.testing import reference
 from tests.support import SMALL, block, keys, same_bits, shared_expert, tokens, write
 
 BIAS = {"blk.0.exp_probs_b.bias": random_tensor("F32", (8,))}

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import moe_cpu
-from moe_cpu import reference, synthetic
+from moe_cpu import synthetic
 from moe_cpu.cli import bench, main, verify
+from moe_cpu.testing import reference
 from tests.support import SMALL, block, keys, python, same_bits, tokens, write
 
 

@@ -3,9 +3,9 @@
 import re
 
 import moe_cpu
-from moe_cpu.formats import FORMATS
-from moe_cpu.pool._native import ACTIVATION_KINDS
-from moe_cpu.quantizers import QUANTIZERS
+from moe_cpu.engine._native import ACTIVATION_KINDS
+from moe_cpu.weights.formats import FORMATS
+from moe_cpu.weights.quantizers import QUANTIZERS
 from tests.support import ROOT, block, keys, script, write
 
 

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 import moe_cpu
-from moe_cpu import Activation, Experts, Projection, Tensor, reference
+from moe_cpu import Activation, Experts, Projection, Tensor
 from moe_cpu.synthetic import Shape, random_routing, random_tensor
+from moe_cpu.testing import reference
 from tests.support import SMALL, expert_tensors, same_bits, tokens
 
 ACTIVATIONS = [

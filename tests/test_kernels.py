@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import moe_cpu
-from moe_cpu import Tensor, matmul, reference
-from moe_cpu.formats import FORMATS
+from moe_cpu import Tensor, matmul
 from moe_cpu.synthetic import random_tensor
+from moe_cpu.testing import reference
+from moe_cpu.weights.formats import FORMATS
 from tests.support import FLOAT_TYPES, QUANTIZED_TYPES, linux_only, same_bits, tokens
 
 every_type = pytest.mark.parametrize("type_name", moe_cpu.supported_types())

@@ -12,8 +12,8 @@ import pytest
 
 import moe_cpu
 from moe_cpu import ExpertPool, Experts
+from moe_cpu.engine._native import claim_size
 from moe_cpu.kernels import isas_for
-from moe_cpu.pool._native import claim_size
 from moe_cpu.synthetic import Shape, random_routing
 from tests.support import SMALL, expert_tensors, linux_only, same_bits, tokens, write
 

@@ -2,8 +2,9 @@ import gguf
 import numpy as np
 import pytest
 
-from moe_cpu import quantize, reference
-from moe_cpu.quantizers import QUANTIZERS
+from moe_cpu import quantize
+from moe_cpu.testing import reference
+from moe_cpu.weights.quantizers import QUANTIZERS
 
 
 @pytest.mark.parametrize("type_name", sorted(set(QUANTIZERS) - {"Q1_0", "Q2_0", "PQ2_0"}))

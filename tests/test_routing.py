@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 import moe_cpu
-from moe_cpu import Experts, MoeLayer, Projection, Router, reference
-from moe_cpu.routing import GATINGS
+from moe_cpu import Experts, MoeLayer, Projection, Router
+from moe_cpu.layers.routing import GATINGS
 from moe_cpu.synthetic import Shape, random_tensor
+from moe_cpu.testing import reference
 from tests.support import expert_tensors, same_bits, tokens
 
 SHAPE = Shape(64, 32, 60, 5)

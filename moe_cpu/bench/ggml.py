@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from moe_cpu.formats import FORMATS
-from moe_cpu.tensor import Tensor
+from moe_cpu.weights.formats import FORMATS
+from moe_cpu.weights.tensor import Tensor
 
 Pointer = ctypes.c_void_p
 _F32, _I32 = FORMATS["F32"].type_id, FORMATS["I32"].type_id

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from moe_cpu.bench import ggml
-from moe_cpu.experts import Experts
-from moe_cpu.tensor import Tensor
-from moe_cpu.windows import Floats, Ids
+from moe_cpu.layers.experts import Experts
+from moe_cpu.layers.windows import Floats, Ids
+from moe_cpu.weights.tensor import Tensor
 
 Runner = Callable[..., object]
 PEERS = ("llama.cpp", "llama.cpp repacked")

@@ -26,14 +26,14 @@ from moe_cpu.cli.common import (
     table,
 )
 from moe_cpu.cli.info import machine
-from moe_cpu.experts import Experts
+from moe_cpu.engine import ExpertPool
+from moe_cpu.engine.cores import default_threads
+from moe_cpu.engine.settings import MAX_NT_GUARD
 from moe_cpu.files.writer import check_target
 from moe_cpu.kernels import available_isas
-from moe_cpu.model import Model
-from moe_cpu.pool import ExpertPool
-from moe_cpu.pool.cores import default_threads
-from moe_cpu.pool.settings import MAX_NT_GUARD
-from moe_cpu.windows import Floats, Ids
+from moe_cpu.layers.experts import Experts
+from moe_cpu.layers.windows import Floats, Ids
+from moe_cpu.models.model import Model
 
 TOKENS_PER_EXPERT = (1, 2, 3, 4, 8, 32)
 CLOSE = 0.97  # of the best speed

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from moe_cpu import synthetic
+from moe_cpu.engine import ExpertPool
 from moe_cpu.errors import ModelError
-from moe_cpu.model import Model, load
-from moe_cpu.pool import ExpertPool
+from moe_cpu.models.model import Model, load
 
 Report = dict[str, Any]
 

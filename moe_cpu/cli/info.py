@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from moe_cpu.cli.common import Report, ranges, table
+from moe_cpu.engine import ExpertPool
 from moe_cpu.errors import ModelError
 from moe_cpu.kernels import available_isas
-from moe_cpu.model import Model, load
-from moe_cpu.pool import ExpertPool
+from moe_cpu.models.model import Model, load
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

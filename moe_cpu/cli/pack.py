@@ -6,7 +6,7 @@ from pathlib import Path
 
 from moe_cpu.cli.common import Report, require_extra
 from moe_cpu.files.writer import check_target
-from moe_cpu.quantizers import QUANTIZERS
+from moe_cpu.weights.quantizers import QUANTIZERS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

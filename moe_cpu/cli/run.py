@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from moe_cpu import reference, synthetic
+from moe_cpu import synthetic
 from moe_cpu.cli.common import (
     Report,
     chosen_layers,
@@ -20,11 +20,12 @@ from moe_cpu.cli.common import (
     positive,
     table,
 )
+from moe_cpu.engine import ExpertPool
 from moe_cpu.files.writer import check_target, whole_file
-from moe_cpu.layer import MoeLayer
-from moe_cpu.model import Model
-from moe_cpu.pool import ExpertPool
-from moe_cpu.windows import Floats, Ids
+from moe_cpu.layers.layer import MoeLayer
+from moe_cpu.layers.windows import Floats, Ids
+from moe_cpu.models.model import Model
+from moe_cpu.testing import reference
 
 CHECKED_TOKENS = 4
 SECONDS_PER_FIGURE = 0.5

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 import numpy as np
 from tqdm import tqdm
 
-from moe_cpu import reference
 from moe_cpu.cli.common import (
     Report,
     chosen_layers,
@@ -19,11 +18,12 @@ from moe_cpu.cli.common import (
     positive,
     table,
 )
+from moe_cpu.engine import ExpertPool
 from moe_cpu.kernels import available_isas
-from moe_cpu.layer import MoeLayer
-from moe_cpu.model import Model, load
-from moe_cpu.pool import ExpertPool
-from moe_cpu.windows import Floats, Ids
+from moe_cpu.layers.layer import MoeLayer
+from moe_cpu.layers.windows import Floats, Ids
+from moe_cpu.models.model import Model, load
+from moe_cpu.testing import reference
 
 MOST_NMSE = 2e-3  # int8 activations give about 1e-4; a wrong weight or expert gives far more
 ROUTING_TOLERANCE = 1e-4, 3e-2  # of scores, for float routers and for quantised ones

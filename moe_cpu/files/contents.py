@@ -7,7 +7,7 @@ from moe_cpu.errors import ModelError
 from moe_cpu.files.header import DOWNLOAD_AGAIN
 from moe_cpu.files.shards import missing_shard, open_shards
 from moe_cpu.files.tensors import map_tensors
-from moe_cpu.tensor import Tensor
+from moe_cpu.weights.tensor import Tensor
 
 MAX_BLOCKS = 4096
 _IN_BLOCK = re.compile(r"blk\.(0|[1-9][0-9]{0,17})\.(.*)", re.DOTALL)

@@ -8,9 +8,9 @@ import numpy as np
 
 from moe_cpu.errors import ModelError
 from moe_cpu.files.header import DOWNLOAD_AGAIN, Header, TensorInfo, cut_off
-from moe_cpu.formats import FORMATS, FORMATS_BY_ID, Format
 from moe_cpu.kernels import supported_types
-from moe_cpu.tensor import Tensor
+from moe_cpu.weights.formats import FORMATS, FORMATS_BY_ID, Format
+from moe_cpu.weights.tensor import Tensor
 
 _TYPE_42 = FORMATS["Q2_0"].type_id
 

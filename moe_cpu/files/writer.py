@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import gguf
 import numpy as np
 
-from moe_cpu.formats import FORMATS
-from moe_cpu.tensor import Tensor
+from moe_cpu.weights.formats import FORMATS
+from moe_cpu.weights.tensor import Tensor
 
 
 class TensorStream(NamedTuple):

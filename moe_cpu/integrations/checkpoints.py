@@ -13,10 +13,10 @@ import numpy as np
 import safetensors
 import transformers
 
-from moe_cpu.architectures import ARCHITECTURES
 from moe_cpu.errors import ModelError
 from moe_cpu.kernels import codebooks
-from moe_cpu.windows import Floats
+from moe_cpu.layers.windows import Floats
+from moe_cpu.models.architectures import ARCHITECTURES
 
 # transformers' model types, less any "_text", and their GGUF architectures.
 MODEL_TYPES = {

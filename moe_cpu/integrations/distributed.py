@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from numpy.typing import ArrayLike
 
-from moe_cpu.experts import Experts
-from moe_cpu.layer import MoeLayer
-from moe_cpu.projection import matmul
-from moe_cpu.windows import Floats, token_array
+from moe_cpu.layers.experts import Experts
+from moe_cpu.layers.layer import MoeLayer
+from moe_cpu.layers.projection import matmul
+from moe_cpu.layers.windows import Floats, token_array
 
 
 class ExpertParallel:

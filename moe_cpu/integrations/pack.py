@@ -9,10 +9,10 @@ import numpy as np
 from tqdm import tqdm
 
 from moe_cpu.files.writer import TensorStream, check_target, write_gguf
-from moe_cpu.formats import FORMATS
 from moe_cpu.integrations.checkpoints import Checkpoint, Weight
-from moe_cpu.quantizers import check_type, quantize
-from moe_cpu.tensor import Tensor
+from moe_cpu.weights.formats import FORMATS
+from moe_cpu.weights.quantizers import check_type, quantize
+from moe_cpu.weights.tensor import Tensor
 
 
 @dataclass

@@ -6,8 +6,8 @@ from typing import ClassVar
 
 import torch
 
-from moe_cpu.experts import Experts
-from moe_cpu.layer import MoeLayer
+from moe_cpu.layers.experts import Experts
+from moe_cpu.layers.layer import MoeLayer
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 import transformers
 
-from moe_cpu import reference
+from moe_cpu.engine import ExpertPool
 from moe_cpu.errors import ModelError
-from moe_cpu.experts import Experts
 from moe_cpu.integrations.torch import MoeModule
-from moe_cpu.model import Model, load
-from moe_cpu.pool import ExpertPool
+from moe_cpu.layers.experts import Experts
+from moe_cpu.models.model import Model, load
+from moe_cpu.testing import reference
 
 _EXPERTS_MODULE = re.compile(r"(?:.*\.)?layers\.(\d+)\.(?:\w+\.)?experts")
 _KNOWN_WEIGHTS = re.compile(r"(gate_up|up|down)_proj(_bias)?")

@@ -16,7 +16,7 @@ pytestmark = linux_only
 PRELUDE = """
 import torch.distributed as dist
 from moe_cpu.integrations.distributed import ExpertParallel
-from moe_cpu.reference import relative_error
+from moe_cpu.testing.reference import relative_error
 rank = int(sys.argv[1])
 dist.init_process_group("gloo", f"file://{sys.argv[2]}.store", rank=rank, world_size=2)
 layer = moe_cpu.load(sys.argv[2]).layers[0]

@@ -9,10 +9,11 @@ import pytest
 pytest.importorskip("llama_cpp")
 
 import moe_cpu
-from moe_cpu import Experts, Tensor, reference
+from moe_cpu import Experts, Tensor
 from moe_cpu.bench import ggml
-from moe_cpu.formats import FORMATS
 from moe_cpu.synthetic import Shape, random_routing
+from moe_cpu.testing import reference
+from moe_cpu.weights.formats import FORMATS
 from tests.peers import llama_models
 from tests.support import FLOAT_TYPES, ROOT
 

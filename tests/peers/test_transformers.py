@@ -14,11 +14,12 @@ import torch
 import transformers
 
 import moe_cpu
-from moe_cpu import ModelError, reference
+from moe_cpu import ModelError
 from moe_cpu.cli import main
 from moe_cpu.integrations.checkpoints import MODEL_TYPES
 from moe_cpu.integrations.pack import pack
 from moe_cpu.integrations.transformers import from_pretrained
+from moe_cpu.testing import reference
 from tests.support import ROOT, tokens
 
 SETTINGS = {

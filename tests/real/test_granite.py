@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import moe_cpu
-from moe_cpu import reference
 from moe_cpu.bench import ggml
+from moe_cpu.testing import reference
 from tests.real import granite
 from tests.support import python, script
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from moe_cpu.pool import ExpertPool
-from moe_cpu.pool._native import Plan, Window
+from moe_cpu.engine import ExpertPool
+from moe_cpu.engine._native import Plan, Window
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.int64]

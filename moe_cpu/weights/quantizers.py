@@ -8,11 +8,11 @@ import gguf
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from moe_cpu.formats import FORMATS
+from moe_cpu.engine.cores import default_threads
 from moe_cpu.kernels import _two_bit
-from moe_cpu.pool.cores import default_threads
-from moe_cpu.tensor import Tensor
-from moe_cpu.windows import Floats, real_array
+from moe_cpu.layers.windows import Floats, real_array
+from moe_cpu.weights.formats import FORMATS
+from moe_cpu.weights.tensor import Tensor
 
 CHUNK_WEIGHTS = 1 << 19  # bounds the temporaries
 Packed = NDArray[np.uint8]

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
-from moe_cpu.pool._native import ACTIVATION_KINDS
-from moe_cpu.routing import GATINGS
+from moe_cpu.engine._native import ACTIVATION_KINDS
+from moe_cpu.layers.routing import GATINGS
 
 SelectionBias = Literal["none", "optional", "required"]
 Shared = Literal["none", "optional", "required", "gated"]

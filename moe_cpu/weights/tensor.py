@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from moe_cpu.engine._native import Plan
 from moe_cpu.errors import ModelError
-from moe_cpu.formats import FORMATS
 from moe_cpu.kernels import available_isas, load_kernels, supported_types
-from moe_cpu.pool._native import Plan
+from moe_cpu.weights.formats import FORMATS
 
 MAX_DIMENSION = 1 << 24
 

@@ -4,13 +4,13 @@ import gguf
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from moe_cpu.experts import Activation, Experts
-from moe_cpu.formats import FORMATS
-from moe_cpu.layer import MoeLayer
-from moe_cpu.projection import Projection
-from moe_cpu.routing import Router
-from moe_cpu.tensor import Tensor
-from moe_cpu.windows import Ids
+from moe_cpu.layers.experts import Activation, Experts
+from moe_cpu.layers.layer import MoeLayer
+from moe_cpu.layers.projection import Projection
+from moe_cpu.layers.routing import Router
+from moe_cpu.layers.windows import Ids
+from moe_cpu.weights.formats import FORMATS
+from moe_cpu.weights.tensor import Tensor
 
 Doubles = NDArray[np.float64]
 # Formats that gguf cannot dequantise: a float16 scale, then codes of these values.

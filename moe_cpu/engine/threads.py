@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from moe_cpu.pool._native import NO_SCRATCH, Engine, Window
+from moe_cpu.engine._native import NO_SCRATCH, Engine, Window
 
 T = TypeVar("T")
 CLOSED = "the pool is closed"

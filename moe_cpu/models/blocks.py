@@ -4,17 +4,17 @@ import math
 import re
 from typing import Any
 
-from moe_cpu.architectures import Architecture
+from moe_cpu.engine import ExpertPool
 from moe_cpu.errors import ModelError
-from moe_cpu.experts import Activation, Experts
 from moe_cpu.files.contents import Contents
 from moe_cpu.files.shards import missing_shard
-from moe_cpu.layer import MoeLayer
-from moe_cpu.pool import ExpertPool
-from moe_cpu.projection import Projection
-from moe_cpu.routing import GATINGS, Router
-from moe_cpu.tensor import Tensor
-from moe_cpu.windows import Floats
+from moe_cpu.layers.experts import Activation, Experts
+from moe_cpu.layers.layer import MoeLayer
+from moe_cpu.layers.projection import Projection
+from moe_cpu.layers.routing import GATINGS, Router
+from moe_cpu.layers.windows import Floats
+from moe_cpu.models.architectures import Architecture
+from moe_cpu.weights.tensor import Tensor
 
 CONVERT_AGAIN = "Download or convert the model again"
 USE_EXPERTS = "Call layer.experts(x, ids, weights) with your own routing"

@@ -5,12 +5,12 @@ from concurrent.futures import Future
 import numpy as np
 from numpy.typing import ArrayLike
 
+from moe_cpu.engine._native import Plan
 from moe_cpu.errors import ModelError
-from moe_cpu.experts import Experts, window_tokens
-from moe_cpu.pool._native import Plan
-from moe_cpu.projection import Projection
-from moe_cpu.routing import Router
-from moe_cpu.windows import Floats, Ids, Job, token_array
+from moe_cpu.layers.experts import Experts, window_tokens
+from moe_cpu.layers.projection import Projection
+from moe_cpu.layers.routing import Router
+from moe_cpu.layers.windows import Floats, Ids, Job, token_array
 
 
 class MoeLayer:

@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from moe_cpu import residency
-from moe_cpu.architectures import ARCHITECTURES, Architecture
-from moe_cpu.blocks import BlockReader
+from moe_cpu.engine import ExpertPool, default_pool, residency
 from moe_cpu.errors import ModelError
 from moe_cpu.files.contents import Contents
-from moe_cpu.layer import MoeLayer
-from moe_cpu.pool import ExpertPool, default_pool
-from moe_cpu.tensor import Tensor
+from moe_cpu.layers.layer import MoeLayer
+from moe_cpu.models.architectures import ARCHITECTURES, Architecture
+from moe_cpu.models.blocks import BlockReader
+from moe_cpu.weights.tensor import Tensor
 
 
 class _Layers(Mapping[int, MoeLayer]):

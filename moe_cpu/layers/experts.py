@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from moe_cpu.pool import ExpertPool, default_pool
-from moe_cpu.pool._native import ACTIVATION_KINDS, Plan, first_bad_id
-from moe_cpu.projection import Projection, as_projection
-from moe_cpu.tensor import Tensor
-from moe_cpu.windows import Floats, Ids, Job, real_array, token_array
+from moe_cpu.engine import ExpertPool, default_pool
+from moe_cpu.engine._native import ACTIVATION_KINDS, Plan, first_bad_id
+from moe_cpu.layers.projection import Projection, as_projection
+from moe_cpu.layers.windows import Floats, Ids, Job, real_array, token_array
+from moe_cpu.weights.tensor import Tensor
 
 MAX_TOP_K = 1 << 16
 MAX_WINDOW_TOKENS = 2048

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from moe_cpu.engine import openmp, settings
+from moe_cpu.engine._native import PATH_NAMES, STAGE_NAMES, Engine, Plan, Window
+from moe_cpu.engine.cores import default_threads
+from moe_cpu.engine.threads import CLOSED, Threads
 from moe_cpu.kernels import load_kernels, prefers_one_stream
-from moe_cpu.pool import openmp, settings
-from moe_cpu.pool._native import PATH_NAMES, STAGE_NAMES, Engine, Plan, Window
-from moe_cpu.pool.cores import default_threads
-from moe_cpu.pool.threads import CLOSED, Threads
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from numpy.typing import ArrayLike
 
-from moe_cpu.pool._native import Plan
-from moe_cpu.projection import Projection, flat_floats
+from moe_cpu.engine._native import Plan
+from moe_cpu.layers.projection import Projection, flat_floats
 
 # In the order of GGUF's expert_gating_func, which counts from 1.
 GATINGS = ("softmax", "sigmoid", "softmax_of_chosen", "sqrt_softplus")

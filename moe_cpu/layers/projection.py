@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from moe_cpu.pool import ExpertPool, default_pool
-from moe_cpu.tensor import Tensor
-from moe_cpu.windows import Floats, Job, real_array, token_array
+from moe_cpu.engine import ExpertPool, default_pool
+from moe_cpu.layers.windows import Floats, Job, real_array, token_array
+from moe_cpu.weights.tensor import Tensor
 
 MATMUL_WINDOW = 512
 

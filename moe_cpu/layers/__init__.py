@@ -1,0 +1,1 @@
+"""What users call: experts, routers, whole layers and matmul."""

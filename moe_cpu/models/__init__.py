@@ -1,0 +1,1 @@
+"""From a GGUF file's tensors and keys to layers."""

@@ -1,0 +1,1 @@
+"""Float64 references that results are checked against."""

@@ -1,0 +1,1 @@
+"""Packed tensors, their formats, and quantisers."""
