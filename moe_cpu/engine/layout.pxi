@@ -57,7 +57,7 @@ ctypedef struct Arena:
 
 
 cdef inline size_t prepared_words(const Matrix* matrix, int width) noexcept nogil:
-    return pieces(width, matrix.format.coding.span) * matrix.format.prepared_span
+    return ceil_div(width, matrix.format.coding.span) * matrix.format.prepared_span
 
 
 cdef inline size_t hidden_stride(const Bank* bank) noexcept nogil:
@@ -80,7 +80,7 @@ cdef const Input* input_for(const Work* work, const Matrix* matrix) noexcept nog
 
 cdef void* take(Arena* arena, size_t size) noexcept nogil:
     cdef size_t offset = arena.used
-    arena.used += pieces(size, 64) * 64
+    arena.used += ceil_div(size, 64) * 64
     return arena.start + offset if arena.start else NULL
 
 
@@ -137,7 +137,7 @@ cdef uint32_t* add_batches(
 ) noexcept nogil:
     """Cuts an expert's slots into batches of nearly equal size. Returns the rest of `hidden`."""
     cdef int left, size
-    for left in range(pieces(tokens, MAX_BATCH), 0, -1):
+    for left in range(ceil_div(tokens, MAX_BATCH), 0, -1):
         size = tokens // left
         work.batches[work.batch_count] = Batch(bank, expert, slot, size, hidden, 0, 0)
         work.batch_count += 1

@@ -128,7 +128,7 @@ cdef inline Product product_of(const Matrix* matrix, int expert, int row, int co
     cdef Product product
     product.format = &matrix.format
     product.rows = row_address(matrix, expert, row)
-    product.row_bytes = matrix.row_bytes
+    product.row_stride = matrix.row_bytes
     product.row_count = count
     product.width = matrix.width
     product.linear = False

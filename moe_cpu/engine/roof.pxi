@@ -35,7 +35,7 @@ cdef void read_parts(void* context, int64_t begin, int64_t end, int seat) noexce
     cdef const Bank* bank = reading.bank
     cdef const Matrix* matrix
     cdef int64_t index, first, last, part_bytes, total = 0
-    for index in range(begin // PARTS, pieces(end, PARTS)):
+    for index in range(begin // PARTS, ceil_div(end, PARTS)):
         matrix = &bank.gate if index % 3 == 0 else &bank.up if index % 3 == 1 else &bank.down
         part_bytes = matrix.rows * matrix.row_bytes // PARTS
         first, last = max(0, begin - index * PARTS), min(end - index * PARTS, PARTS)

@@ -94,7 +94,7 @@ cdef int64_t number_units(Work* work, bint is_down) noexcept nogil:
             row_cost(&batch.bank.down, batch.tokens) if is_down
             else row_cost(&batch.bank.gate, batch.tokens) + row_cost(&batch.bank.up, batch.tokens)
         )
-        units += batch.piece_units * pieces(rows_in_stage(batch, is_down), PIECE)
+        units += batch.piece_units * ceil_div(rows_in_stage(batch, is_down), PIECE)
     return units
 
 
@@ -107,16 +107,16 @@ cdef void run_batches(Leader* leader, Work* work, Stage stage, Task task) noexce
 
 cdef void run_dense(Leader* leader, Work* work) noexcept nogil:
     cdef const Matrix* matrix = &work.operands.projection
-    cdef int batch, tokens = 0, batches = pieces(work.tokens, MAX_BATCH)
+    cdef int batch, tokens = 0, batches = ceil_div(work.tokens, MAX_BATCH)
     for batch in range(batches):
         tokens = first_token(work, batch + 1) - first_token(work, batch)
         count_rows(leader, work, matrix, tokens)
         if gates_shared_expert(work):
             count_rows(leader, work, &work.operands.shared_gate, tokens)
-    cdef int64_t least = pieces(LEAST_CLAIM_UNITS, dense_piece(work) * row_cost(matrix, tokens))
+    cdef int64_t least = ceil_div(LEAST_CLAIM_UNITS, dense_piece(work) * row_cost(matrix, tokens))
     run(leader, work, PROJECT, project_tokens, <int64_t>batches * dense_units(work), least)
     if work.operands.selection.top_k:
-        least = pieces(LEAST_CLAIM_VALUES // 4, matrix.rows)
+        least = ceil_div(LEAST_CLAIM_VALUES // 4, matrix.rows)
         run(leader, work, ROUTE, route_tokens, work.tokens, least)
 
 
@@ -138,12 +138,15 @@ cdef void run_experts(Leader* leader, Work* work) noexcept nogil:
     if work.partials:
         run_batches(leader, work, DOWN, down)
         least = max(  # one long stretch of each slot for every thread
-            pieces(LEAST_CLAIM_VALUES, PIECE * slots),
-            pieces(work.width, PIECE * leader.team.threads),
+            ceil_div(LEAST_CLAIM_VALUES, PIECE * slots),
+            ceil_div(work.width, PIECE * leader.team.threads),
         )
     else:  # every claim reads all the hidden activations
         least = max(1, work.width // (4 * PIECE * leader.team.threads))
-    run(leader, work, SUM if work.partials else DOWN, sum_experts, pieces(work.width, PIECE), least)
+    run(
+        leader, work, SUM if work.partials else DOWN, sum_experts,
+        ceil_div(work.width, PIECE), least,
+    )
 
 
 cdef bint reserve(Leader* leader, Work* work) noexcept nogil:
@@ -169,7 +172,7 @@ cdef bint reserve(Leader* leader, Work* work) noexcept nogil:
 cdef bint run_window(Leader* leader, Work* work, OpenMp openmp) noexcept nogil:
     """False, with nothing written, if the scratch memory cannot be had."""
     cdef fenv_t callers
-    cdef int64_t least_tokens = pieces(LEAST_CLAIM_VALUES, work.width)
+    cdef int64_t least_tokens = ceil_div(LEAST_CLAIM_VALUES, work.width)
     PyThread_acquire_lock(leader.turn, WAIT_LOCK)
     cdef bint reserved = reserve(leader, work)
     if reserved:

@@ -56,7 +56,7 @@ cdef void prepare_tokens(void* context, int64_t begin, int64_t end, int seat) no
 
 cdef inline int first_token(const Work* work, int64_t batch) noexcept nogil:
     """Of the nearly equal batches in which all the tokens meet a dense matrix."""
-    return batch * work.tokens // pieces(work.tokens, MAX_BATCH)
+    return batch * work.tokens // ceil_div(work.tokens, MAX_BATCH)
 
 
 cdef inline bint gates_shared_expert(const Work* work) noexcept nogil:
@@ -70,7 +70,7 @@ cdef inline int dense_piece(const Work* work) noexcept nogil:
 
 cdef inline int dense_units(const Work* work) noexcept nogil:
     """Per batch: the pieces of the projection, then the shared expert's gate."""
-    return pieces(work.operands.projection.rows, dense_piece(work)) + gates_shared_expert(work)
+    return ceil_div(work.operands.projection.rows, dense_piece(work)) + gates_shared_expert(work)
 
 
 cdef void project_dense(
@@ -92,7 +92,7 @@ cdef void project_tokens(void* context, int64_t begin, int64_t end, int seat) no
     cdef const Work* work = <Work*>context
     cdef const Matrix* matrix = &work.operands.projection
     cdef int64_t batch, row, end_row, units = dense_units(work)
-    for batch in range(begin // units, pieces(end, units)):
+    for batch in range(begin // units, ceil_div(end, units)):
         row = max(0, begin - batch * units) * dense_piece(work)
         end_row = min((end - batch * units) * dense_piece(work), matrix.rows)
         if row < end_row:
@@ -198,9 +198,10 @@ cdef inline void for_claimed_rows(
             limit = middle
     while index < work.batch_count and work.batches[index].first_unit < end:
         batch = work.batches + index
-        row = pieces(max(0, begin - batch.first_unit), batch.piece_units) * PIECE
+        row = ceil_div(max(0, begin - batch.first_unit), batch.piece_units) * PIECE
         end_row = min(
-            pieces(end - batch.first_unit, batch.piece_units) * PIECE, rows_in_stage(batch, is_down)
+            ceil_div(end - batch.first_unit, batch.piece_units) * PIECE,
+            rows_in_stage(batch, is_down),
         )
         while row < end_row:
             count = min(end_row - row, rows_per_pass(batch.tokens))

@@ -56,7 +56,7 @@ ctypedef struct Team:
 
 
 cpdef int share_count(int64_t units, int64_t least_claim, int threads) noexcept nogil:
-    return min(pieces(units, least_claim), threads)
+    return min(ceil_div(units, least_claim), threads)
 
 
 cpdef int64_t claim_size(int64_t unclaimed, int64_t least, int threads) noexcept nogil:

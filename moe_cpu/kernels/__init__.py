@@ -59,5 +59,5 @@ def load_kernels(isa: str) -> object:
 def supported_types() -> tuple[str, ...]:
     """The ggml types that have a decoder."""
     return tuple(
-        sorted(importlib.import_module(f"moe_cpu.kernels.isa.{_AVAILABLE[0]}").__pyx_capi__)
+        sorted(importlib.import_module(f"moe_cpu.kernels.isa.{_AVAILABLE[0]}").format_names)
     )

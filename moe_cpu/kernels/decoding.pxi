@@ -1,10 +1,11 @@
 # What a decoder calls to load a block of LANES rows and emit its spans, and the kernels made of it.
 cdef enum:
-    MOST_HELD = 4  # tokens whose sums stay in registers
+    MOST_HELD = 4  # the most tokens whose sums are held in registers
     # Bytes that each lane prefetches beyond its block: from memory, and behind a linear stream.
     AHEAD = 360
     AHEAD_IN_CACHE = 32
-    FIRST_TRY = 3136  # bytes further on; a busy core drops prefetches, so a stream makes each twice
+    # A busy core drops prefetches, so a stream asks for each line twice, this many bytes apart.
+    FAR_AHEAD = 3136
 
 # Memory to prefetch, a little with every span.
 ctypedef struct Stream:
@@ -14,6 +15,7 @@ ctypedef struct Stream:
 ctypedef struct Quad:
     words w[4]
 
+# The state of the rows being decoded.
 # A span is added to the totals only after the next one's sums, which hides that step's latency.
 ctypedef struct Progress:
     size_t done  # words of x, or of the unpacked spans
@@ -22,12 +24,14 @@ ctypedef struct Progress:
     const uint32_t* fields[MOST_HELD]
     floats scale
     floats minimum
+    floats row_scale  # from the rows' headers, in the formats that have one
     Rows unfetched  # for the lanes that have not prefetched during this block yet
     int unfetched_count
     Stream upcoming
 
 cdef uint32_t NO_FIELDS[SPAN_FIELDS]
 
+# Where a decoder's spans go: into the products with a few tokens, or into memory.
 # Passed by value, and with all that changes behind pointers, so that the compiler sees constants.
 ctypedef struct Sink:
     Arithmetic arithmetic
@@ -73,7 +77,7 @@ cdef inline words byte(words v, int index) noexcept nogil:
 
 cdef inline void prefetch_bytes(const uint8_t* start, int size, bint into_l1) noexcept nogil:
     cdef int line
-    for line in range(pieces(size, 64)):
+    for line in range(ceil_div(size, 64)):
         prefetch(start + 64 * line, into_l1)
 
 
@@ -98,9 +102,9 @@ cdef inline void prefetch_for_span(Sink sink) noexcept nogil:
         prefetch_bytes(state.upcoming.next, span_bytes(sink.coding) // 2, sink.linear)
         state.upcoming.next += state.upcoming.advance
     elif sink.linear:
-        for line in range(pieces(span_bytes(sink.coding), 64)):
+        for line in range(ceil_div(span_bytes(sink.coding), 64)):
             prefetch(state.upcoming.next + 64 * line, True)
-            prefetch(state.upcoming.next + 64 * line + FIRST_TRY, True)
+            prefetch(state.upcoming.next + 64 * line + FAR_AHEAD, True)
         state.upcoming.next += span_bytes(sink.coding)
     if (sink.tokens or sink.linear) and sink.coding.block_bytes > 64 and state.unfetched_count:
         prefetch_lanes(sink, lanes)
@@ -155,18 +159,24 @@ cdef enum:
     UNPACK = 0
     DESCRIBE = -1
 
+# The arguments of a format's kernel.
 ctypedef struct Call:
     int operation  # one of those, or a number of tokens to multiply
-    Rows rows
+    Rows rows  # where they start
+    int first_block  # 0 unless unpacking
     int blocks
     int run  # rows for each lane; 1 when unpacking
-    size_t gap  # bytes between them
+    size_t gap  # bytes from the end of one such row to the start of the next
     const uint32_t** x
     void* out  # unpacked spans, totals by row and token, or the Coding
     Stream upcoming
     bint linear
 
 ctypedef void (*Kernel)(const Call*) noexcept nogil
+
+
+cdef inline floats load_row_scale(Rows rows, int header_bytes) noexcept nogil:
+    return load_half(rows, 0) if header_bytes == 2 else as_floats(load(rows, 0).w[0])
 
 
 cdef inline void decode_blocks(
@@ -183,6 +193,13 @@ cdef inline void decode_blocks(
     for t in range(tokens):
         x[t] = call.x[t]
     for row in range(call.run):
+        if coding.row_header_bytes:
+            state.row_scale = load_row_scale(rows, coding.row_header_bytes)
+            rows.start += coding.row_header_bytes
+            if tokens and linear:
+                state.upcoming.next += LANES * coding.row_header_bytes
+        if tokens == 0:
+            rows.start += <size_t>call.first_block * coding.block_bytes
         state.done = 0
         state.scale = state.minimum = splat(0)
         for t in range(tokens):
@@ -208,7 +225,7 @@ cdef inline int held_tokens(Coding coding) noexcept nogil:
     return MOST_HELD - (coding.block_weights > 128) if HOLDS_TOTALS else 2
 
 
-cdef inline void operate(
+cdef inline void run_operation(
     const Call* call, Decoder decode, Coding coding, bint linear
 ) noexcept nogil:
     if call.operation == 1:
@@ -223,11 +240,11 @@ cdef inline void operate(
         decode_blocks(call, decode, coding, UNPACK, linear)
 
 
-cdef inline void serve(const Call* call, Decoder decode, Coding coding) noexcept nogil:
-    """Builds all the kernels of a format from its decoder."""
+cdef inline void run_format(const Call* call, Decoder decode, Coding coding) noexcept nogil:
+    """Runs a call with a format's decoder. Inlining this builds all the kernels of the format."""
     if call.operation == DESCRIBE:
         (<Coding*>call.out)[0] = coding
     elif call.linear:
-        operate(call, decode, coding, True)
+        run_operation(call, decode, coding, True)
     else:
-        operate(call, decode, coding, False)
+        run_operation(call, decode, coding, False)

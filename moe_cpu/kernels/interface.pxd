@@ -1,13 +1,13 @@
-# What an ISA's module offers the pool. No kernel keeps state, allocates or starts a thread.
+# What an ISA's module offers the engine. No kernel keeps state, allocates or starts a thread.
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 
 
 cdef enum:
     GROUP = 32  # activations that share a scale
-    MAX_BATCH = 64  # tokens in one product
+    MAX_BATCH = 64  # the most tokens in one product
 
 
-cdef inline int64_t pieces(int64_t count, int64_t size) noexcept nogil:
+cdef inline int64_t ceil_div(int64_t count, int64_t size) noexcept nogil:
     return (count + size - 1) // size
 
 
@@ -31,6 +31,13 @@ ctypedef struct Coding:
     int largest  # code; 0 for float weights
     bint has_minimum
     Order order
+    int row_header_bytes  # before a row's first block: its scale, as a float16 or a float32
+
+
+cdef inline size_t row_size(const Coding* coding, size_t width) noexcept nogil:
+    """The bytes that hold a row of `width` weights."""
+    return coding.row_header_bytes + width * coding.block_bytes // coding.block_weights
+
 
 ctypedef struct Format:
     Coding coding
@@ -47,15 +54,15 @@ ctypedef struct Ahead:
     const Region* regions
     int region_count
 
-# out[t * out_stride + r] = row r times token t. Nothing outside the rows is read.
+# out[t * out_stride + r] = row r times token t. Nothing outside the rows, or between them, is read.
 ctypedef struct Product:
     const Format* format
     const uint8_t* rows
-    size_t row_bytes
+    size_t row_stride  # bytes from one row to the next, at least row_size
     int row_count
     int width
     const uint32_t** x  # prepared activations
-    int tokens
+    int tokens  # up to MAX_BATCH
     bint tiled  # required where the width is not a whole number of blocks
     float* out
     size_t out_stride
@@ -78,7 +85,6 @@ ctypedef struct Activation:
     float up_limit
 
 cdef enum Scoring:
-    IDENTITY
     EXPONENTIAL  # of values up to zero
     SIGMOID
     SQRT_SOFTPLUS

@@ -12,18 +12,18 @@ cdef inline Strip adjacent_strip(const Product* p, int index) noexcept nogil:
 
 
 cdef inline int strip_count(const Product* p) noexcept nogil:
-    return p.row_count if p.row_count < LANES else pieces(p.row_count, LANES)
+    return p.row_count if p.row_count < LANES else ceil_div(p.row_count, LANES)
 
 
 cdef inline Rows rows_of(const Product* p, Strip strip) noexcept nogil:
-    return Rows(p.rows + strip.first * p.row_bytes, strip.step * p.row_bytes)
+    return Rows(p.rows + strip.first * p.row_stride, strip.step * p.row_stride)
 
 
 cdef inline const uint8_t* upcoming_rows(const Product* p, int index, int lead) noexcept nogil:
     """Strip `index`, counted on into the next product. If there is none, the one being read."""
     cdef int beyond = index - strip_count(p)
     if beyond >= 0 and p.ahead.rows:
-        return p.ahead.rows + beyond * LANES * p.row_bytes
+        return p.ahead.rows + beyond * LANES * p.row_stride
     return rows_of(p, adjacent_strip(p, index if beyond < 0 else max(0, index - lead))).start
 
 
@@ -44,7 +44,7 @@ cdef inline void store_strips(
 
 
 include "paths/registers.pxi"
-include "paths/tour.pxi"
+include "paths/regions.pxi"
 include "paths/tiles.pxi"
 
 

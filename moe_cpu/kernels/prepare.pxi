@@ -77,7 +77,7 @@ cdef inline void join_lanes(const words* fields, int count, uint32_t* out) noexc
     """Each lane's `count` words, one lane after another. Later stores mend what earlier spill."""
     cdef words square[LANES]
     cdef int first, lane
-    for first in range(pieces(count, LANES) - 1, -1, -1):
+    for first in range(ceil_div(count, LANES) - 1, -1, -1):
         load_words(Rows(<const uint8_t*>(fields + first * LANES), sizeof(words)), 0, LANES, square)
         for lane in range(LANES):
             store_whole(out + lane * count + first * LANES, as_floats(square[lane]))

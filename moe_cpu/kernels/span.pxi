@@ -1,5 +1,6 @@
 # Spans of weights and of activations, and their product.
 cdef enum:
+    FLOAT_SPAN = 8  # weights in a span of floats
     # A span of prepared activations is its int8 words, then these.
     BIAS = 0  # MAGIC_BITS, less what the codes' zero point adds to the dot product
     PAIR_BIAS = 1  # two int16 that centre the sums, where the ISA needs that

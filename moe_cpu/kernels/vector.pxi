@@ -32,7 +32,7 @@ cdef extern from * nogil:
     float lane_of(floats, int)
     const uint8_t* opaque(const uint8_t*)
     void prefetch(const void*, bint into_l1)
-    void store_now(const words*)
+    void keep_in_memory(const words*)
 
     floats fused(floats, floats, floats)
     floats low_half(words)

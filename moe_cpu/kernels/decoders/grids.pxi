@@ -6,14 +6,16 @@ ctypedef struct Entries:
     const words* stored  # indices, or the entries themselves where the ISA searches such a grid
 
 
-cdef inline Entries look_up(const words* grid, int size, words* indices, int count) noexcept nogil:
+cdef inline Entries find_entries(
+    const words* grid, int size, words* indices, int count
+) noexcept nogil:
     """Takes a whole block's indices, and may overwrite them.
 
     Searches go in one loop, which keeps the grid in registers. Scalar loads wait until `entries`
     asks for them, so that they overlap with the arithmetic.
     """
     cdef size_t i
-    store_now(indices)
+    keep_in_memory(indices)
     if size <= MOST_SEARCHED:
         for i in range(<size_t>opaque(<uint8_t*><size_t>count)):  # not unrolled
             indices[i] = search(grid, size, indices[i])
@@ -95,7 +97,7 @@ cdef inline void decode_iq2_xxs(Rows rows, Sink sink) noexcept nogil:
     load_words(rows, 2, 16, packed)
     for j in range(16):
         indices[j] = two_bytes(packed[j & ~1], 2 * (j % 2), 2 * (j % 2) + 1)
-    cdef Entries found = look_up(IQ2_XXS_GRID, 256, indices, 16)
+    cdef Entries found = find_entries(IQ2_XXS_GRID, 256, indices, 16)
     for span in range(8):
         signs = sign_bytes(packed[2 * span + 1])
         for j in range(2):
@@ -121,7 +123,7 @@ cdef inline void decode_iq2_xs(Rows rows, Sink sink) noexcept nogil:
         )
         for span in range(2):
             packed[2 * group + span] &= 0x01FF01FF
-    cdef Entries found = look_up(IQ2_XS_GRID, 512, packed, 16)
+    cdef Entries found = find_entries(IQ2_XS_GRID, 512, packed, 16)
     for group in range(8):
         scales = tail.w[2 + group // 4] >> 8 * (group % 4)
         for span in range(2):
@@ -154,7 +156,7 @@ cdef inline void decode_iq2_s(Rows rows, Sink sink) noexcept nogil:
     cdef int group, span
     load_words(rows, 2, 20, packed)
     index_pairs(packed, packed + 16, 8, 2, 2, indices)
-    cdef Entries found = look_up(IQ2_S_GRID, 1024, indices, 16)
+    cdef Entries found = find_entries(IQ2_S_GRID, 1024, indices, 16)
     for group in range(8):
         scales = packed[18 + group // 4] >> 8 * (group % 4)
         for span in range(2):
@@ -172,7 +174,7 @@ cdef inline void decode_iq3_xxs(Rows rows, Sink sink) noexcept nogil:
     load_words(rows, 2, 24, packed)
     for j in range(32):
         indices[j] = two_bytes(packed[j // 2], j % 2, j % 2 + 2)
-    cdef Entries found = look_up(IQ3_XXS_GRID, 256, indices, 32)
+    cdef Entries found = find_entries(IQ3_XXS_GRID, 256, indices, 32)
     for span in range(8):
         iq3_codes(IQ3_XXS_CODES, found, span, sign_bytes(packed[16 + span]), codes)
         emit(sink, codes, scale * odd_factor(packed[16 + span], 28, 4))
@@ -194,7 +196,7 @@ cdef inline void decode_iq3_s(Rows rows, Sink sink) noexcept nogil:
             indices[2 * k + j] = two_bytes(packed[k], j, j + 2) | top_bits(
                 packed[16 + k // 8] >> 4 * (k % 8), j, j + 2, 1
             )
-    cdef Entries found = look_up(IQ3_S_GRID, 512, indices, 32)
+    cdef Entries found = find_entries(IQ3_S_GRID, 512, indices, 32)
     for span in range(8):
         iq3_codes(IQ3_S_CODES, found, span, signs[span], codes)
         emit(sink, codes, scale * odd_factor(scales >> 4 * span, 0, 4))
@@ -216,7 +218,7 @@ cdef inline void decode_iq1_s(Rows rows, Sink sink) noexcept nogil:
     cdef int span, j
     load_words(rows, 2, 12, packed)
     index_pairs(packed, packed + 8, 16, 3, 3, indices)
-    cdef Entries found = look_up(IQ1_GRID, 2048, indices, 16)
+    cdef Entries found = find_entries(IQ1_GRID, 2048, indices, 16)
     for span in range(8):
         for j in range(2):
             split_levels(entries(found, 2 * span + j), 0, splat_word(0), codes + 4 * j)
@@ -238,7 +240,7 @@ cdef inline void decode_iq1_m(Rows rows, Sink sink) noexcept nogil:
     cdef int group, span, at
     load_words(rows, 0, 12, packed)
     index_pairs(packed, packed + 8, 16, 4, 3, indices)
-    cdef Entries found = look_up(IQ1_GRID, 2048, indices, 16)
+    cdef Entries found = find_entries(IQ1_GRID, 2048, indices, 16)
     for group in range(8):
         scales = tail.w[2 + group // 4] >> (16 * (group // 2 % 2) + 6 * (group % 2))
         # Each entry's weights are an eighth above their levels, or below: codes differ by two.

@@ -4,28 +4,28 @@
 #include "wide_sums.h"
 
 /* Inlining these would multiply the build time for little speed. */
-#define CALLED static __attribute__((noinline))
+#define NOT_INLINED static __attribute__((noinline))
 
 enum { TILE_TOKENS = 2, HOLDS_TOTALS = 0, SIGN_FLIP = 0x80 };
 typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
 
-CALLED floats fused(floats a, floats b, floats c) {
+NOT_INLINED floats fused(floats a, floats b, floats c) {
     for (int lane = 0; lane < LANES; lane++) c[lane] = fmaf(a[lane], b[lane], c[lane]);
     return c;
 }
 
-CALLED floats low_half(words v) {
+NOT_INLINED floats low_half(words v) {
     words magnitude = (v & 0x7FFF) << 13, special = (words)((v & 0x7C00) == 0x7C00);
     return (floats)((words)((floats)magnitude * 0x1p112f) | (special & 0x7F800000) | (v & 0x8000) << 16);
 }
 
-CALLED words lookup(const uint8_t *table, words index) {
+NOT_INLINED words lookup(const uint8_t *table, words index) {
     bytes found = (bytes)index & 15;
     for (int i = 0; i < 4 * LANES; i++) found[i] = table[found[i]];
     return (words)found;
 }
 
-CALLED void gather_words(const uint8_t *p, size_t stride, words *out) {
+NOT_INLINED void gather_words(const uint8_t *p, size_t stride, words *out) {
     words r[LANES];
     for (int lane = 0; lane < LANES; lane++) memcpy(r + lane, p + lane * stride, 16);
     for (int i = 0; i < 4; i++) out[i] = (words){r[0][i], r[1][i], r[2][i], r[3][i]};

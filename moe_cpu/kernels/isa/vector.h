@@ -49,20 +49,20 @@ OP void prefetch(const void *p, int into_l1) {
 typedef struct { const uint8_t *start; size_t stride; } Rows;
 
 /* x86 reaches sixteen rows from four bases and two strides, if the compiler cannot rearrange them. */
-OP size_t settled(size_t v) {
+OP size_t opaque_size(size_t v) {
     __asm__("" : "+r"(v));
     return v;
 }
 OP const void *row_at(Rows rows, int row, int offset) {
-    const uint8_t *base = row < 4 ? rows.start : (const uint8_t *)settled((size_t)rows.start + row / 4 * 4 * rows.stride);
-    return base + (row % 4 == 3 ? settled(3 * rows.stride) : row % 4 * rows.stride) + offset;
+    const uint8_t *base = row < 4 ? rows.start : (const uint8_t *)opaque_size((size_t)rows.start + row / 4 * 4 * rows.stride);
+    return base + (row % 4 == 3 ? opaque_size(3 * rows.stride) : row % 4 * rows.stride) + offset;
 }
 
 /* By a constant, which compilers would otherwise turn into a longer series of shifts. */
-OP words times(words v, uint32_t factor) { return v * (uint32_t)settled(factor); }
+OP words times(words v, uint32_t factor) { return v * (uint32_t)opaque_size(factor); }
 
 /* Keeps vectors in memory, or the compiler would take their lanes out of registers one by one. */
-OP void store_now(const words *stored) { __asm__ volatile("" : : "r"(stored) : "memory"); }
+OP void keep_in_memory(const words *stored) { __asm__ volatile("" : : "r"(stored) : "memory"); }
 
 /* Scalar loads: gather instructions are slow on Zen and under Intel's Downfall microcode. */
 OP eight_halves gather_eight(const uint16_t *grid, const uint8_t *indices) {

@@ -1,4 +1,4 @@
-/* For ISAs whose dot4 adds straight into 32 bits: one mode serves every format. */
+/* For ISAs whose dot4 adds straight into 32 bits: every format has the same mode. */
 enum { DOT_MODES = 1 };
 OP int dot_mode(int largest, int length) { return 0; }
 OP int dot_centre(int largest, int length) { return 0; }

@@ -29,7 +29,7 @@ cdef void strips_in_registers(
     cdef Call call
     call.rows, call.blocks, call.run, call.out = rows_of(p, first), blocks, run, &totals[0]
     cdef int pitch = LANES if p.linear else 1
-    call.gap = (pitch - 1) * p.row_bytes
+    call.gap = pitch * p.row_stride - row_size(&p.format.coding, p.width)
     call.upcoming, call.linear = Stream(upcoming, 0), p.linear
     for token from 0 <= token < p.tokens by tokens_per_pass(p):
         call.operation = tokens = min(tokens_per_pass(p), p.tokens - token)
@@ -40,7 +40,7 @@ cdef void strips_in_registers(
             if run < LANES or p.linear:
                 store_strips(out, pitch, run, first, totals + t, tokens)
                 continue
-            for square in range(pieces(run, LANES)):
+            for square in range(ceil_div(run, LANES)):
                 row = min(square * LANES, run - LANES)
                 store_square(out + first.first + row, first.step, totals + row * tokens + t, tokens)
 
@@ -54,10 +54,10 @@ cdef int runs_in_registers(const Product* p) noexcept nogil:
     """Gives each lane its own run of rows, and so its own stream. Returns the strips done."""
     cdef int run = p.row_count // LANES, row, index
     cdef int most = longest_run(p)
-    if run > 1 and run * p.row_bytes % 2048 == 0:
+    if run > 1 and run * p.row_stride % 2048 == 0:
         run -= 1  # or all lanes would compete for the same cache sets
     for index in range((p.format.coding.block_bytes + AHEAD + 63) // 64 * LANES):
-        prefetch(p.rows + index % LANES * run * p.row_bytes + index // LANES * 64, False)
+        prefetch(p.rows + index % LANES * run * p.row_stride + index // LANES * 64, False)
     for row from 0 <= row < run by most:
         strips_in_registers(p, Strip(row, run), min(run - row, most), NULL)
     return run
@@ -66,7 +66,7 @@ cdef int runs_in_registers(const Product* p) noexcept nogil:
 cdef int stream_in_registers(const Product* p) noexcept nogil:
     """Takes whole strips in order, and prefetches some strips ahead. Returns the strips done."""
     cdef int strips = p.row_count // LANES, index = 0, count
-    cdef int lead = min(strips, pieces(LINEAR_AHEAD, LANES * p.row_bytes))
+    cdef int lead = min(strips, ceil_div(LINEAR_AHEAD, LANES * p.row_stride))
     cdef int turn = strip_count(p) - lead  # where the prefetches pass on to the next product
     while index < strips:
         count = min((turn if index < turn else strips) - index, longest_run(p))

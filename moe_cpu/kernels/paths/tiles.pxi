@@ -3,7 +3,9 @@ cdef enum:
     STREAMS = 4  # in which it prefetches, unless linear
     UNPACK_TOKENS = 4  # take about as long to multiply as their weights take to unpack
     SLICE_WORDS = 20 * 1024 // (4 * LANES)  # unpacked at a time, to stay in L1
-    SLICE_ROOM = SLICE_WORDS + 2 * 16 * 6  # the block that crosses that size
+    MAX_BLOCK_WORDS = 2 * 16 * 6  # one block of two strips, unpacked
+    SLICE_ROOM = SLICE_WORDS + MAX_BLOCK_WORDS  # a slice ends with the block that crosses its size
+    MAX_FLOAT_BLOCK_BYTES = 64
 
 
 cdef int unpack(
@@ -11,11 +13,12 @@ cdef int unpack(
 ) noexcept nogil:
     """Up to `count` blocks from block `first` on. Returns the number of spans."""
     cdef const Coding* coding = &p.format.coding
-    cdef uint8_t padded[LANES * 64]
+    cdef uint8_t padded[LANES * MAX_FLOAT_BLOCK_BYTES]
     cdef int lane, whole = min(count, p.width // coding.block_weights - first)
-    cdef size_t rest = p.row_bytes % coding.block_bytes
-    cdef Call call = Call(UNPACK, rows_of(p, strip), whole, 1, 0, NULL, out, upcoming, p.linear)
-    call.rows.start += <size_t>first * coding.block_bytes
+    cdef int rest = p.width % coding.block_weights
+    cdef Call call = Call(
+        UNPACK, rows_of(p, strip), first, whole, 1, 0, NULL, out, upcoming, p.linear
+    )
     (<Kernel>p.format.kernel)(&call)
     cdef int spans = whole * coding.block_weights // coding.span
     if whole == count or rest == 0:
@@ -25,22 +28,24 @@ cdef int unpack(
     memset(padded, 0, sizeof(padded))
     for lane in range(LANES):
         memcpy(
-            padded + 64 * lane,
-            call.rows.start + whole * coding.block_bytes + lane * call.rows.stride,
-            rest,
+            padded + MAX_FLOAT_BLOCK_BYTES * lane,
+            call.rows.start + row_size(coding, p.width - rest) + lane * call.rows.stride,
+            rest * coding.block_bytes // coding.block_weights,
         )
-    call.rows, call.blocks, call.out = Rows(&padded[0], 64), 1, out + 2 * spans * coding.span
+    call.rows, call.first_block, call.blocks = Rows(&padded[0], MAX_FLOAT_BLOCK_BYTES), 0, 1
+    call.out = out + 2 * spans * coding.span
     (<Kernel>p.format.kernel)(&call)
-    return spans + pieces(p.width % coding.block_weights, coding.span)
+    return spans + ceil_div(rest, coding.span)
+
+
+cdef inline int unpacked_block_words(Coding coding) noexcept nogil:
+    """Of two strips."""
+    return 2 * unpacked_words(arithmetic_of(coding)) * coding.block_weights // coding.span
 
 
 cdef inline int blocks_per_slice(const Product* p) noexcept nogil:
-    cdef const Coding* coding = &p.format.coding
-    cdef int block_words = (
-        2 * unpacked_words(arithmetic_of(coding[0])) * coding.block_weights // coding.span
-    )
-    cdef int blocks = pieces(p.width, coding.block_weights)
-    return pieces(blocks, pieces(blocks * block_words, SLICE_WORDS))
+    cdef int blocks = ceil_div(p.width, p.format.coding.block_weights)
+    return ceil_div(blocks, ceil_div(blocks * unpacked_block_words(p.format.coding), SLICE_WORDS))
 
 
 # Some columns of two strips, unpacked, and the next rows to pull into the cache meanwhile.
@@ -51,7 +56,7 @@ ctypedef struct Slice:
     Stream upcoming  # the first stream
     size_t stream_bytes
     bint linear
-    Tour tour
+    RegionCursor regions
 
 
 cdef inline void tile_span(
@@ -112,7 +117,7 @@ cdef inline void tile(
 
 
 cdef inline int tile_count(int tokens) noexcept nogil:
-    return pieces(tokens, TILE_TOKENS)
+    return ceil_div(tokens, TILE_TOKENS)
 
 
 cdef inline void tiles(Arithmetic how, const Product* p, Slice* part, floats* out) noexcept nogil:
@@ -120,7 +125,7 @@ cdef inline void tiles(Arithmetic how, const Product* p, Slice* part, floats* ou
     cdef int left, size, token = 0
     for left in range(tile_count(p.tokens), 0, -1):
         size = (p.tokens - token) // left
-        continue_tour(&part.tour, size)
+        prefetch_regions(&part.regions, size)
         if size == 1:
             tile(how, 1, part, p.x + token, out + 2 * token)
         elif TILE_TOKENS > 2 and size == 2:
@@ -151,7 +156,7 @@ cdef inline void tiles_in_mode(int mode, const Product* p, Slice* part, floats* 
 cdef void multiply_slice(const Product* p, Slice* part, floats* out) noexcept nogil:
     cdef Arithmetic how = arithmetic_of(p.format.coding)
     if how.is_float:
-        tiles(Arithmetic(8, True, False, 0), p, part, out)
+        tiles(Arithmetic(FLOAT_SPAN, True, False, 0), p, part, out)
     elif how.mode == 0 or DOT_MODES == 1:
         tiles_in_mode(0, p, part, out)
     elif how.mode == 1:
@@ -170,19 +175,19 @@ cdef void multiply_in_tiles(const Product* p) noexcept nogil:
     cdef const Coding* coding = &p.format.coding
     cdef Arithmetic how = arithmetic_of(coding[0])
     cdef int index, block, s, blocks = blocks_per_slice(p)
-    cdef int slices = pieces(p.width, blocks * coding.block_weights)
-    cdef size_t row_spans = pieces(p.width, coding.span)
+    cdef int slices = ceil_div(p.width, blocks * coding.block_weights)
+    cdef size_t row_spans = ceil_div(p.width, coding.span)
     cdef size_t steps = tile_count(p.tokens) * row_spans
     cdef int whole = UNPACK_TOKENS + max(UNPACK_TOKENS, p.tokens)
     cdef Stream early = Stream(NULL, span_bytes(coding[0]) * UNPACK_TOKENS // whole)
     cdef size_t early_bytes = 2 * row_spans * early.advance
     cdef Slice part
     part.spans = spans
-    part.stream_bytes = max(2 * LANES * p.row_bytes, early_bytes) - early_bytes
+    part.stream_bytes = max(2 * LANES * p.row_stride, early_bytes) - early_bytes
     part.stream_bytes //= 1 if p.linear else STREAMS
-    part.upcoming.advance = pieces(part.stream_bytes, steps)
+    part.upcoming.advance = ceil_div(part.stream_bytes, steps)
     part.linear = p.linear
-    part.tour = begin_tour(p.ahead, p.tokens * pieces(strip_count(p), 2) * slices)
+    part.regions = begin_regions(p.ahead, p.tokens * ceil_div(strip_count(p), 2) * slices)
     for index in range(0, strip_count(p), 2):
         for s in range(2):
             strips[s] = adjacent_strip(p, index + s)
