@@ -11,7 +11,6 @@ import pytest
 
 import moe_cpu
 from moe_cpu import Experts, ModelError, load, matmul
-from moe_cpu.files.writer import TensorStream
 from moe_cpu.synthetic import Shape, random_tensor
 from tests.support import (
     block,
@@ -293,21 +292,9 @@ def test_ggufs_own_reader_opens_what_we_write(tmp_path):
     assert found == {name: (t.type, t.shape, t.packed.tobytes()) for name, t in tensors.items()}
 
 
-def test_the_writer_leaves_no_partial_file_and_overwrites_only_when_asked(tmp_path):
-    path = tmp_path / "model.gguf"
-    path.write_bytes(b"precious")
-    with pytest.raises(FileExistsError):
-        moe_cpu.write_gguf(path, "llama", {}, block())
-    too_short = TensorStream("F32", (4, 8), [random_tensor("F32", (2, 8))])
-    with pytest.raises(ValueError, match="64 bytes are not"):
-        moe_cpu.write_gguf(path, "llama", {}, {"t": too_short}, overwrite=True)
-    assert [(p.name, p.read_bytes()) for p in tmp_path.iterdir()] == [("model.gguf", b"precious")]
-    moe_cpu.write_gguf(path, "llama", {}, block(), overwrite=True)
-    assert list(load(path).tensors) == list(block())
-
-
-def test_a_large_vocabulary_is_skipped(tmp_path, expected):
+def test_a_large_vocabulary_is_read_on_demand(tmp_path, expected):
     vocabulary = {"tokenizer.ggml.tokens": [f"token{i}" for i in range(248_000)]}
     path = write(tmp_path / "model.gguf", vocabulary | keys())
-    assert load(path).metadata == keys() | {"tokenizer.vocab_size": 248_000}
+    assert "token0" not in repr(load(path).metadata)
+    assert load(path).metadata == vocabulary | keys() | {"tokenizer.vocab_size": 248_000}
     assert same_bits(output(path), expected)

@@ -21,7 +21,7 @@ from moe_cpu.cli.common import (
     table,
 )
 from moe_cpu.engine import ExpertPool
-from moe_cpu.files.writer import check_target, whole_file
+from moe_cpu.files.target import check_target, whole_file
 from moe_cpu.layers.layer import MoeLayer
 from moe_cpu.layers.windows import Floats, Ids
 from moe_cpu.models.model import Model

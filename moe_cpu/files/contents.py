@@ -4,8 +4,8 @@ import os
 import re
 
 from moe_cpu.errors import ModelError
-from moe_cpu.files.header import DOWNLOAD_AGAIN
 from moe_cpu.files.shards import missing_shard, open_shards
+from moe_cpu.files.signatures import DOWNLOAD_AGAIN
 from moe_cpu.files.tensors import map_tensors
 from moe_cpu.weights.tensor import Tensor
 
@@ -21,6 +21,11 @@ class Contents(dict[str, Tensor]):
         headers, self.missing_shards = open_shards(location)
         super().__init__(map_tensors(headers))
         self.paths = [header.path for header in headers]
+        self.location = self.paths[0].absolute()
+        # The size and time of each file, by name.
+        self.versions = {
+            h.path.name: (h.data.status.st_size, h.data.status.st_mtime_ns) for h in headers
+        }
         self.metadata = headers[0].metadata
         self.architecture = str(self.metadata.get("general.architecture", ""))
         # By index, and then by name less "blk.N.".
@@ -46,7 +51,12 @@ class Contents(dict[str, Tensor]):
             self.metadata.get(f"{self.architecture}.{key}", 0)
             for key in ("leading_dense_block_count", "block_count", "expert_count")
         )
-        if self.missing_shards and (experts or found) and type(first) is type(count) is int:
+        if (
+            self.missing_shards
+            and (experts or found)
+            and isinstance(first, int)
+            and isinstance(count, int)
+        ):
             unseen = range(max(0, first), min(count, MAX_BLOCKS))
             found.update(index for index in unseen if f"blk.{index}.ffn_down.weight" not in self)
         return sorted(found)

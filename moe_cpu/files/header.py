@@ -1,15 +1,19 @@
 """The header of one GGUF file. Every count is checked before anything is read or allocated."""
 
 import mmap
+import os
 import struct
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import gguf
 
 from moe_cpu.errors import ModelError
 from moe_cpu.files._scan import skip_strings
+from moe_cpu.files.signatures import DOWNLOAD_AGAIN, check_start, cut_off, not_a_file
+from moe_cpu.files.values import NUMBER_CODES, decode_text, with_kind
 
 MAX_KEYS = 1 << 16
 MAX_TENSORS = 1 << 18
@@ -20,10 +24,10 @@ MAX_NESTING = 8
 MAX_ARRAY_LENGTH = 1 << 26
 MAX_ITEMS = 1 << 19  # strings and arrays within arrays, other than a tokenizer's strings
 MAX_KEPT_BYTES = 1 << 24
+MAX_TOKENIZER_TEXT = 1 << 28
 
-DOWNLOAD_AGAIN = "Download the file again"
+VOCABULARY, VOCABULARY_SIZE = "tokenizer.ggml.tokens", "tokenizer.vocab_size"
 _STRING, _ARRAY = gguf.GGUFValueType.STRING, gguf.GGUFValueType.ARRAY
-_SCALAR_CODES = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 
 
 class TensorInfo(NamedTuple):
@@ -33,30 +37,82 @@ class TensorInfo(NamedTuple):
     start: int  # in the file
 
 
+class MappedFile(mmap.mmap):
+    """A read-only mapping of a whole file."""
+
+    status: os.stat_result  # when it was mapped
+
+
+class _Unread(NamedTuple):
+    """An array of the tokenizer that has not been decoded."""
+
+    data: MappedFile | bytes
+    place: slice
+
+    def copy(self) -> bytes:
+        """Empty if the file has lost these bytes, since reading them would kill the process."""
+        lost = isinstance(self.data, MappedFile) and self.data.size() < self.place.stop
+        return b"" if lost else self.data[self.place]
+
+
+class Metadata(Mapping[str, Any]):
+    """A file's keys. The tokenizer's arrays, most of a header, are decoded when first asked for."""
+
+    def __init__(self, path: Path, values: dict[str, Any]) -> None:
+        self._path, self._values = path, values
+
+    def __getitem__(self, key: str) -> Any:
+        value = self._values[key]
+        if isinstance(value, _Unread):
+            value = self._values[key] = _Cursor(self._path, value.copy(), 0).tokenizer_array()
+        return value
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __or__(self, other: Mapping[str, Any]) -> dict[str, Any]:
+        return {**self, **other}
+
+    def __ror__(self, other: Mapping[str, Any]) -> dict[str, Any]:
+        return {**other, **self}
+
+    def __repr__(self) -> str:
+        return repr({k: ... if isinstance(v, _Unread) else v for k, v in self._values.items()})
+
+    def copy(self) -> dict[str, Any]:
+        return dict(self)
+
+    def release_file(self) -> None:
+        """Copies what is not decoded yet, so that the file can be unmapped."""
+        for key, value in self._values.items():
+            if isinstance(value, _Unread):
+                self._values[key] = _Unread(value.copy(), slice(None))
+
+
 @dataclass
 class Header:
-    """`metadata` leaves out the tokenizer, which can be most of a header."""
-
     path: Path
-    data: mmap.mmap
-    metadata: dict[str, Any]
+    data: MappedFile
+    metadata: Metadata
     tensors: list[TensorInfo]
     alignment: int
 
 
-def cut_off(path: Path, size: int, where: str) -> ModelError:
-    return ModelError(
-        path, f"the file is truncated: it ends after {size} bytes, {where}", "Finish the download"
-    )
-
-
 class _Cursor:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self.path, self.data, self.offset = path, data, 8
+    def __init__(self, path: Path, data: MappedFile | bytes, offset: int) -> None:
+        self.path, self.data, self.offset = path, data, offset
         self.items = self.kept_bytes = 0
+        self.key = ""  # whose value is being read
 
     def damaged(self, cause: str) -> ModelError:
-        return ModelError(self.path, f"the header is damaged: {cause}", DOWNLOAD_AGAIN)
+        where = f", in the key {self.key}" if self.key else ""
+        return ModelError(self.path, f"the header is damaged: {cause}{where}", DOWNLOAD_AGAIN)
 
     def within(self, count: int, limit: int, what: str) -> int:
         if count > limit:
@@ -80,19 +136,19 @@ class _Cursor:
 
     def text(self, limit: int, what: str) -> str:
         start = self.advance(self.count("Q", limit, f"the length of {what}"))
-        return self.data[start : self.offset].decode(errors="replace")
+        return decode_text(self.data[start : self.offset])
 
     def values(self, kind: int, count: int, keep: bool, depth: int = 0) -> list[Any]:
         """`count` values, or nothing after skipping them."""
-        if kind in _SCALAR_CODES:
-            size = count * struct.calcsize("<" + _SCALAR_CODES[kind])
+        if kind in NUMBER_CODES:
+            size = count * struct.calcsize("<" + NUMBER_CODES[kind])
             if not keep:
                 self.advance(size)
                 return []
             self.kept_bytes = self.within(
                 self.kept_bytes + size, MAX_KEPT_BYTES, "the metadata size"
             )
-            return list(self.numbers(f"{count}{_SCALAR_CODES[kind]}"))
+            return list(self.numbers(f"{count}{NUMBER_CODES[kind]}"))
         if kind == _STRING and not keep:
             self.advance(skip_strings(self.data, self.offset, count) - self.offset)
             return []
@@ -110,26 +166,40 @@ class _Cursor:
         self.kept_bytes += self.offset - start
         return text
 
-    def array(self, keep: bool, depth: int) -> list[Any]:
+    def array(self, keep: bool, depth: int) -> Any:
         (kind,) = self.numbers("I")
-        return self.values(
-            kind, self.count("Q", MAX_ARRAY_LENGTH, "an array's length"), keep, depth
-        )
+        count = self.count("Q", MAX_ARRAY_LENGTH, "an array's length")
+        return with_kind(self.values(kind, count, keep, depth), kind)
 
-    def metadata(self, count: int) -> dict[str, Any]:
-        found = {}
+    def tokenizer_array(self) -> Any:
+        """An array that `metadata` has checked and skipped."""
+        kind, count = self.numbers("IQ")
+        if kind == _STRING:
+            return with_kind([self.text(len(self.data), "a token") for _ in range(count)], kind)
+        if kind in NUMBER_CODES:
+            return with_kind(list(self.numbers(f"{count}{NUMBER_CODES[kind]}")), kind)
+        return with_kind(self.values(kind, count, keep=True), kind)
+
+    def metadata(self, count: int) -> Metadata:
+        found: dict[str, Any] = {}
         for _ in range(count):
             key = self.text(MAX_NAME_BYTES, "a key")
             if key in found:
                 raise self.damaged(f"the key {key} appears twice")
             (kind,) = self.numbers("I")
-            start, keep = self.offset, not key.startswith("tokenizer.")
-            values = self.values(kind, 1, keep)
-            if keep:
-                found[key] = values[0]
-            elif key == "tokenizer.ggml.tokens" and kind == _ARRAY:
-                found["tokenizer.vocab_size"] = struct.unpack_from("<IQ", self.data, start)[1]
-        return found
+            self.key, start, of_tokenizer = key, self.offset, key.startswith("tokenizer.")
+            if of_tokenizer and kind == _ARRAY:
+                self.array(keep=False, depth=1)
+                found[key] = _Unread(self.data, slice(start, self.offset))
+            elif of_tokenizer and kind == _STRING:  # which may be a whole tokenizer.json
+                found[key] = self.text(MAX_TOKENIZER_TEXT, "a string")
+            else:
+                (value,) = self.values(kind, 1, keep=True)
+                found[key] = with_kind(value, kind) if kind in NUMBER_CODES else value
+            self.key = ""
+        if isinstance(tokens := found.get(VOCABULARY), _Unread):
+            found[VOCABULARY_SIZE] = struct.unpack_from("<IQ", self.data, tokens.place.start)[1]
+        return Metadata(self.path, found)
 
     def tensor(self) -> TensorInfo:
         name = self.text(MAX_NAME_BYTES, "a tensor's name")
@@ -139,45 +209,30 @@ class _Cursor:
         return TensorInfo(name, tuple(reversed(sizes)) or (1,), type_id, offset)
 
 
-def _check_start(path: Path, start: bytes) -> None:
-    if start.startswith(b"version https://git-lfs"):
-        raise ModelError(path, "this is a Git LFS pointer, not the model", "Run `git lfs pull`")
-    if start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
-        remedy = "Download the file itself: on Hugging Face the link has /resolve/, not /blob/"
-        raise ModelError(path, "this is an HTML page, not a GGUF file", remedy)
-    if not start:
-        raise ModelError(path, "the file is empty, so it is not a GGUF file", DOWNLOAD_AGAIN)
-    if not b"GGUF".startswith(start[:4]):
-        remedy = "Give a .gguf file; `moe-cpu pack` makes one from a Hugging Face checkpoint"
-        raise ModelError(path, f"this is not a GGUF file: it starts with {start[:4]!r}", remedy)
-    if len(start) < 8:
-        raise cut_off(path, len(start), "inside its header")
-    if int.from_bytes(start[4:8], "big") in (1, 2, 3):
-        raise ModelError(path, "the data is big-endian", "Use the little-endian file of this model")
-    version = int.from_bytes(start[4:8], "little")
-    if version not in (2, 3):
-        raise ModelError(path, f"GGUF version {version} is not 2 or 3", "Convert the model again")
+def map_file(file: IO[bytes]) -> MappedFile:
+    data = MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ)
+    data.status = os.fstat(file.fileno())
+    return data
 
 
 def read_header(path: Path) -> Header:
     """Maps the file read-only."""
     try:
         if not path.is_file():
-            cause = "this is not a regular file" if path.exists() else "no such file was found"
-            raise ModelError(path, cause, "Check the path")
+            raise not_a_file(path)
         with path.open("rb") as file:
-            _check_start(path, file.read(256))
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            check_start(path, file.read(256))
+            data = map_file(file)
     except OSError as error:
         cause = f"the file cannot be mapped: {error.strerror}"
         raise ModelError(path, cause, "Check its permissions and its file system") from error
 
-    cursor = _Cursor(path, data)
+    cursor = _Cursor(path, data, 8)
     tensor_count = cursor.count("Q", MAX_TENSORS, "the count of tensors")
     metadata = cursor.metadata(cursor.count("Q", MAX_KEYS, "the count of keys"))
     tensors = [cursor.tensor() for _ in range(tensor_count)]
     alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
-    if type(alignment) is not int or alignment < 1:
+    if not isinstance(alignment, int) or alignment < 1:
         raise cursor.damaged(f"general.alignment is {alignment!r}")
     for tensor in tensors:
         if tensor.start % alignment:

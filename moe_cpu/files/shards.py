@@ -9,7 +9,7 @@ from moe_cpu.errors import ModelError
 from moe_cpu.files.header import Header, read_header
 
 MAX_SHARDS = 4096
-_SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
+SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 _SAME_DOWNLOAD = "Put all the shards of one download in one folder, under their original names"
 
 
@@ -25,7 +25,7 @@ def missing_shard(missing: list[Path], needed_for: str) -> ModelError:
 
 
 def _sibling(path: Path, number: int) -> Path:
-    match = _SHARD_NAME.fullmatch(path.name)
+    match = SHARD_NAME.fullmatch(path.name)
     return path.with_name(f"{match[1]}-{number:05}-of-{match[3]}{match[4]}") if match else path
 
 
@@ -55,7 +55,7 @@ def open_shards(location: str | os.PathLike[str]) -> Shards:
         path = _only_model_in(path)
     given = read_header(path)
     count = given.metadata.get("split.count", 0)
-    if type(count) is not int or count > MAX_SHARDS:
+    if not isinstance(count, int) or count > MAX_SHARDS:
         raise ModelError(
             path, f"split.count is {count!r}; the limit is {MAX_SHARDS}", _SAME_DOWNLOAD
         )
@@ -63,7 +63,7 @@ def open_shards(location: str | os.PathLike[str]) -> Shards:
         return Shards([given], [])
 
     # One link at a time: in the Hugging Face cache, the last one leads to a nameless blob.
-    while not _SHARD_NAME.fullmatch(path.name):
+    while not SHARD_NAME.fullmatch(path.name):
         if not path.is_symlink():
             cause = f"this is one of {count} shards, but its name lacks -0000N-of-{count:05}.gguf"
             raise ModelError(given.path, cause, _SAME_DOWNLOAD)

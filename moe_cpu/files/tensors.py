@@ -1,18 +1,39 @@
 """Tensors as views of a model's mapped files."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from moe_cpu.errors import ModelError
-from moe_cpu.files.header import DOWNLOAD_AGAIN, Header, TensorInfo, cut_off
+from moe_cpu.files.foreign_types import FOREIGN_TYPES, unsupported
+from moe_cpu.files.header import Header, TensorInfo
+from moe_cpu.files.signatures import DOWNLOAD_AGAIN, cut_off
 from moe_cpu.kernels import supported_types
 from moe_cpu.weights.formats import FORMATS, FORMATS_BY_ID, Format
 from moe_cpu.weights.tensor import Tensor
 
 _TYPE_42 = FORMATS["Q2_0"].type_id
+# Our writer names the layout of type 42 in this key, where the offsets would not tell it.
+LAYOUT_OF_TYPE_42 = "moe_cpu.type_42"
+
+
+class UnusableTensor(Tensor):
+    """A file's tensor that can be listed, and raises `refusal` when it is used.
+
+    `stored` is its bytes where only its type is at fault, so that it can still be copied.
+    """
+
+    def __init__(self, info: TensorInfo, type: str, nbytes: int, refusal: ModelError) -> None:
+        self.name, self.shape, self.type_id = info.name, info.shape, info.type_id
+        self.type, self.nbytes, self.refusal = type, nbytes, refusal
+        self.stored: NDArray[np.uint8] | None = None
+
+    @property
+    def packed(self) -> NDArray[np.uint8]:
+        raise ModelError(*self.refusal.args)
 
 
 class _Stored(NamedTuple):
@@ -37,7 +58,7 @@ def _stored_tensors(header: Header) -> Iterator[_Stored]:
         yield _Stored(header, info, end - info.start, end == size)
 
 
-def _layout_of_type_42(tensors: list[_Stored]) -> Format | None:
+def _layout_of_type_42(metadata: Mapping[str, Any], tensors: list[_Stored]) -> Format | None:
     """llama.cpp and older Prism files give this id different blocks. None if both fit."""
     layouts = FORMATS["Q2_0"], FORMATS["PQ2_0"]
     # A writer pads to the alignment and no further, so the right layout fills each place.
@@ -49,10 +70,10 @@ def _layout_of_type_42(tensors: list[_Stored]) -> Format | None:
             return fitting[0]
     if any(tensor.slack(layouts[1]) < 0 for tensor in tensors):
         return layouts[0]  # Prism's blocks do not fit the widths, or the file is cut off anyway
-    return None
+    return layouts[0] if metadata.get(LAYOUT_OF_TYPE_42) == layouts[0].name else None
 
 
-def _rotated_names(metadata: dict[str, Any], tensors: list[_Stored]) -> set[str]:
+def _rotated_names(metadata: Mapping[str, Any], tensors: list[_Stored]) -> set[str]:
     """Where a folded file does not say which, any matrix may be."""
     lists = [metadata.get(f"prism.hadamard.{key}weight_names", []) for key in ("", "inverse_")]
     if lists[0] and all(isinstance(names, list) for names in lists):
@@ -63,11 +84,17 @@ def _rotated_names(metadata: dict[str, Any], tensors: list[_Stored]) -> set[str]
 
 def _view(stored: _Stored, format: Format | None, is_rotated: bool) -> Tensor:
     path, (name, shape, type_id, start) = stored.header.path, stored.info
-    type_name = format.name if format else f"type {type_id}"
+    known = format or FOREIGN_TYPES.get(type_id)
+    type_name = known.name if known else f"type {type_id}"
 
-    def refused(cause: str, remedy: str) -> Tensor:
+    def refused(cause: str, remedy: str, nbytes: int = stored.room) -> UnusableTensor:
         refusal = ModelError(path, f"tensor {name} {cause}", remedy)
-        return Tensor._refused(type_name, shape, name, max(0, stored.room), refusal)
+        return UnusableTensor(stored.info, type_name, nbytes, refusal)
+
+    def of_unsupported_type(nbytes: int) -> Tensor:
+        tensor = refused(*unsupported(type_id, format and format.name), nbytes)
+        tensor.stored = np.frombuffer(stored.header.data, np.uint8, nbytes, start)
+        return tensor
 
     if stored.room < 0:
         raise cut_off(path, len(stored.header.data), f"before tensor {name}")
@@ -76,9 +103,10 @@ def _view(stored: _Stored, format: Format | None, is_rotated: bool) -> Tensor:
             "has type 42, and its layout is ambiguous: the offsets do not tell Q2_0 from PQ2_0",
             "Use a file that stores PQ2_0 as type 142",
         )
-    if format is None or format.name not in supported_types():
-        named = f" ({format.name})" if format else ""
-        return refused(f"has the unsupported type {type_id}{named}", "Use another quantisation")
+    if format is None:
+        return of_unsupported_type(stored.room)
+    if format.name not in supported_types():  # whose id another writer may use for other sizes
+        return of_unsupported_type(stored.room - max(0, stored.slack(format)))
     if min(shape) == 0 or shape[-1] % format.block_weights:
         return refused(f"has shape {shape}, which is not whole {type_name} blocks", DOWNLOAD_AGAIN)
     if stored.slack(format) < 0:
@@ -99,8 +127,9 @@ def map_tensors(headers: list[Header]) -> dict[str, Tensor]:
     """A tensor that cannot be used is listed all the same, and raises ModelError on use."""
     everything = [stored for header in headers for stored in _stored_tensors(header)]
     type_42 = [stored for stored in everything if stored.info.type_id == _TYPE_42]
-    formats: dict[int, Format | None] = {**FORMATS_BY_ID, _TYPE_42: _layout_of_type_42(type_42)}
-    rotated = _rotated_names(headers[0].metadata, everything)
+    metadata = headers[0].metadata
+    formats = {**FORMATS_BY_ID, _TYPE_42: _layout_of_type_42(metadata, type_42)}
+    rotated = _rotated_names(metadata, everything)
     tensors = {}
     for stored in everything:
         name = stored.info.name

@@ -1,10 +1,10 @@
 """An open GGUF model."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from moe_cpu.engine import ExpertPool, default_pool, residency
 from moe_cpu.errors import ModelError
 from moe_cpu.files.contents import Contents
+from moe_cpu.files.tensors import UnusableTensor
 from moe_cpu.layers.layer import MoeLayer
 from moe_cpu.models.architectures import ARCHITECTURES, Architecture
 from moe_cpu.models.blocks import BlockReader
@@ -67,12 +68,12 @@ class Model:
     def __init__(
         self, contents: Contents, row: Architecture | None, pool: ExpertPool | None
     ) -> None:
-        self._contents = contents
+        self._contents, self._row = contents, row
         self.paths: list[Path] = contents.paths
         self.path = self.paths[0]
         self.missing_shards: list[Path] = contents.missing_shards
         self.architecture = contents.architecture
-        self.metadata: Mapping[str, Any] = MappingProxyType(contents.metadata)
+        self.metadata: Mapping[str, Any] = contents.metadata
         self.tensors: Mapping[str, Tensor] = MappingProxyType(contents)
         self._layers = _Layers(contents, row, pool)
         self.layers: Mapping[int, MoeLayer] = self._layers
@@ -102,10 +103,19 @@ class Model:
     def close(self) -> None:
         """Later use raises. The files are unmapped once running jobs and held arrays let go."""
         self._layers.close()
+        self._contents.metadata.release_file()
         for tensor in self.tensors.values():
+            if isinstance(tensor, UnusableTensor):
+                tensor.stored = None
             tensor._refuse(ModelError(self.path, "the model is closed", "Load it again"))
 
-    def __enter__(self) -> Model:
+    def __reduce__(self) -> tuple[Callable[..., Model], tuple[object, ...]]:
+        """A model pickles as its path. The copy maps the same files, and uses the default pool."""
+        if self._layers.closed:
+            raise ValueError("the model is closed")
+        return _reopen, (self._contents.location, self._contents.versions, self._row)
+
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -116,7 +126,7 @@ class Model:
 
     def _lock(self) -> None:
         wanted = [tensor for index in self.layers for tensor in self.moe_tensors(index)]
-        wanted = [t for t in wanted or self.tensors.values() if t._refusal is None]
+        wanted = [t for t in wanted or self.tensors.values() if not isinstance(t, UnusableTensor)]
         try:
             for tensor in wanted:
                 residency.lock(tensor.packed)
@@ -128,6 +138,13 @@ class Model:
                 f"{megabytes:.0f} MB of weights could not be locked in RAM: {error.strerror}",
                 "Raise the limit on locked memory (ulimit -l), or load without lock=True",
             ) from None
+
+
+def _reopen(path: Path, versions: dict[str, tuple[int, int]], row: Architecture | None) -> Model:
+    contents = Contents(path)
+    if not versions.items() <= contents.versions.items():
+        raise ModelError(path, "the file has changed since the model was pickled", "Load it again")
+    return Model(contents, row, None)
 
 
 def load(
