@@ -1,4 +1,4 @@
-"""Races layer.experts against llama.cpp and the memory roof, with the weights coming from DRAM."""
+"""Races layer.experts against a peer and the memory roof, with the weights coming from DRAM."""
 
 import argparse
 import contextlib
@@ -12,7 +12,16 @@ import moe_cpu
 from moe_cpu import synthetic
 from moe_cpu.bench import ggml
 from moe_cpu.bench.plot import plot_times
-from moe_cpu.bench.race import CELL, UNCACHED_BYTES, cell, in_turn, peers, race, roof
+from moe_cpu.bench.race import (
+    UNCACHED_BYTES,
+    add_peer_argument,
+    cell,
+    in_turn,
+    legend,
+    peers,
+    race,
+    roof,
+)
 from moe_cpu.weights.formats import FORMATS
 
 MOST_BYTES = 3e9  # a larger layer keeps its matrices' shapes, and has fewer experts
@@ -26,6 +35,7 @@ parser.add_argument("--tokens", nargs="+", type=int, default=[1, 2, 3, 4, 8, 32,
 parser.add_argument("--skewed", action="store_true", help="the n-th expert is 1 / n as popular")
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--plot", type=Path, help="of the last row")
+add_peer_argument(parser)
 arguments = parser.parse_args()
 
 
@@ -40,7 +50,9 @@ def row(shape: synthetic.Shape, type_name: str) -> dict[int, dict[str, float]]:
         layers = [layer.experts for layer in model.layers.values()]
         runners = {"moe_cpu": in_turn(layers), "roof": in_turn([roof(layer) for layer in layers])}
         tensors = [[projection.weight for projection in layer.projections] for layer in layers]
-        runners |= stack.enter_context(peers(ggml.GgmlExperts, tensors, layers[0].pool.threads))
+        runners |= stack.enter_context(
+            peers(ggml.GgmlExperts, tensors, layers[0].pool.threads, arguments.peer)
+        )
         return {
             tokens: race(
                 runners,
@@ -51,7 +63,7 @@ def row(shape: synthetic.Shape, type_name: str) -> dict[int, dict[str, float]]:
         }
 
 
-print(f"{moe_cpu.default_pool()}: {CELL}, by tokens\n")
+print(f"{moe_cpu.default_pool()}: {legend(arguments.peer)}, by tokens\n")
 print("| Shape | Type |", " | ".join(map(str, arguments.tokens)), "|")
 print("|---" * (2 + len(arguments.tokens)) + "|")
 for name in arguments.shapes:

@@ -1,4 +1,4 @@
-"""Races matmul against llama.cpp's mul_mat and the memory roof, with weights from DRAM."""
+"""Races matmul against a peer's mul_mat and the memory roof, with weights from DRAM."""
 
 import argparse
 import math
@@ -8,7 +8,17 @@ import numpy as np
 
 import moe_cpu
 from moe_cpu.bench import ggml
-from moe_cpu.bench.race import CELL, UNCACHED_BYTES, Runner, cell, in_turn, peers, race, roof
+from moe_cpu.bench.race import (
+    UNCACHED_BYTES,
+    Runner,
+    add_peer_argument,
+    cell,
+    in_turn,
+    legend,
+    peers,
+    race,
+    roof,
+)
 from moe_cpu.synthetic import random_tensor
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -16,6 +26,7 @@ parser.add_argument("--shape", nargs=2, type=int, default=[4096, 14336], metavar
 parser.add_argument("--types", nargs="+", default=["Q6_K", "Q4_K", "Q1_0", "Q2_0"])
 parser.add_argument("--tokens", nargs="+", type=int, default=[1, 2, 3, 4, 5, 8, 512])
 parser.add_argument("--rounds", type=int, default=5)
+add_peer_argument(parser)
 arguments = parser.parse_args()
 rng, pool = np.random.default_rng(0), moe_cpu.default_pool()
 
@@ -33,7 +44,7 @@ def read_bytes(tensor: moe_cpu.Tensor) -> Runner:
     return partial(roof(moe_cpu.Experts(None, up, down)), ids=np.zeros((1, 1), int), weights=None)
 
 
-print(f"{pool}, {arguments.shape}: {CELL}, by tokens\n")
+print(f"{pool}, {arguments.shape}: {legend(arguments.peer)}, by tokens\n")
 print("| Type |", " | ".join(map(str, arguments.tokens)), "|")
 print("|---" * (1 + len(arguments.tokens)) + "|")
 for type_name in arguments.types:
@@ -41,7 +52,9 @@ for type_name in arguments.types:
     count = min(64, math.ceil(UNCACHED_BYTES / first.nbytes))
     # Not NumPy's memory, which gets huge pages where neither a mapped file nor ggml does.
     tensors = [moe_cpu.Tensor(first.packed.tobytes(), type_name, first.shape) for _ in range(count)]
-    with peers(ggml.GgmlMatmul, [[tensor] for tensor in tensors], pool.threads) as runners:
+    with peers(
+        ggml.GgmlMatmul, [[tensor] for tensor in tensors], pool.threads, arguments.peer
+    ) as runners:
         runners["moe_cpu"] = in_turn([partial(moe_cpu.matmul, tensor) for tensor in tensors])
         runners["roof"] = in_turn([read_bytes(tensor) for tensor in tensors])
         cells = []

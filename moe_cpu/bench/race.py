@@ -1,10 +1,12 @@
 """Times runners side by side. Absolute times drift, so only ratios within one race count."""
 
+import argparse
 import contextlib
 import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,9 +16,8 @@ from moe_cpu.layers.experts import Experts
 from moe_cpu.layers.windows import Floats, Ids
 from moe_cpu.weights.tensor import Tensor
 
-Runner = Callable[..., object]
-PEERS = ("llama.cpp", "llama.cpp repacked")
-CELL = "milliseconds / times llama.cpp / share of the roof"
+type Runner = Callable[..., object]
+PEERS = ("llama.cpp", "llama.cpp repacked", "ik_llama.cpp", "ik_llama.cpp repacked")
 UNCACHED_BYTES = 600e6  # of weights to take turns with, so that they come from DRAM
 PAUSE_SECONDS = 0.02  # longer than any runner's threads spin
 TURN_SECONDS = 0.02
@@ -72,21 +73,39 @@ def in_turn(runners: Sequence[Runner]) -> Runner:
 
 @contextlib.contextmanager
 def peers(
-    kind: type[ggml.GgmlExperts | ggml.GgmlMatmul], layers: Sequence[Sequence[Tensor]], threads: int
+    kind: type[ggml.GgmlExperts | ggml.GgmlMatmul],
+    layers: Sequence[Sequence[Tensor]],
+    threads: int,
+    build: ggml.Build = None,
 ) -> Iterator[dict[str, Runner]]:
-    """llama.cpp on copies of the layers, plain and repacked, as far as it can run them."""
+    """A peer on copies of the layers, plain and repacked, as far as it can run them."""
     runners = {}
     with contextlib.ExitStack() as stack:
-        if ggml.is_installed() and all(ggml.has_type(tensor.type) for tensor in layers[0]):
-            for name, repack in zip(PEERS, (False, True), strict=True):
+        if (build or ggml.is_installed()) and all(ggml.has_type(t.type, build) for t in layers[0]):
+            for suffix, repack in (("", False), (" repacked", True)):
                 with contextlib.suppress(NotImplementedError):
-                    copies = (contextlib.closing(kind(layer, threads, repack)) for layer in layers)
-                    runners[name] = in_turn([stack.enter_context(copy) for copy in copies])
+                    copies = (kind(layer, threads, repack, build) for layer in layers)
+                    runners[ggml.name_of(build) + suffix] = in_turn(
+                        [stack.enter_context(contextlib.closing(copy)) for copy in copies]
+                    )
         yield runners
 
 
+def add_peer_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--peer",
+        type=Path,
+        metavar="LIBRARY",
+        help="llama.cpp's libggml-cpu or ik_llama.cpp's libggml (default: the `peer` extra)",
+    )
+
+
+def legend(build: ggml.Build) -> str:
+    return f"milliseconds / times {ggml.name_of(build)} / share of the roof"
+
+
 def cell(seconds: Mapping[str, float]) -> str:
-    """A race's result as CELL describes it, against the faster of llama.cpp's two ways."""
+    """A race's result as `legend` describes it, against the faster of the peer's two ways."""
     ours = seconds["moe_cpu"]
     peer = min((seconds[name] for name in PEERS if name in seconds), default=None)
     speed_up = f"{peer / ours:.2f}x" if peer else "-"
