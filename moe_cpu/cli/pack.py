@@ -5,14 +5,24 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from moe_cpu.cli.common import Report, require_extra
-from moe_cpu.files.writer import check_target
+from moe_cpu.files.target import check_target
+from moe_cpu.integrations.pack import check_type, pack
 from moe_cpu.weights.quantizers import QUANTIZERS
+
+
+def _type(text: str) -> str:
+    try:
+        check_type(text.upper())
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text.upper()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", help="a name on the hub, or a folder")
+    parser.add_argument("--revision", help="a branch, tag or commit on the hub")
     parser.add_argument(
-        "--type", type=str.upper, choices=QUANTIZERS, default="Q8_0", help="(default: Q8_0)"
+        "--type", type=_type, default="Q8_0", help=f"{', '.join(QUANTIZERS)} (default: Q8_0)"
     )
     parser.add_argument("-o", "--output", type=Path, required=True, help="the GGUF file to write")
     parser.add_argument(
@@ -23,12 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> Report:
     check_target(arguments.output, arguments.overwrite)
     require_extra("transformers", "torch", "transformers")
-    from moe_cpu.integrations.pack import pack
-
     packed = pack(
         arguments.checkpoint,
         arguments.output,
         arguments.type,
+        revision=arguments.revision,
         overwrite=arguments.overwrite,
         progress=True,
     )
@@ -37,7 +46,7 @@ def execute(arguments: argparse.Namespace) -> Report:
         "architecture": packed.architecture,
         "type": arguments.type,
         "weights": packed.weights,
-        "bytes": arguments.output.stat().st_size,
+        "bytes": arguments.output.expanduser().stat().st_size,
         "relative_error": packed.relative_error,
     }
 

@@ -33,10 +33,12 @@ def test_the_result_has_the_inputs_dtype_and_the_layers_values(layer, dtype):
         assert torch.equal(y, expected)
 
 
+@pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs a GPU")
 def test_the_result_is_on_the_inputs_device(layer):
-    device = "cuda" if torch.cuda.is_available() else "meta"
-    y = MoeModule(layer)(torch.ones(3, 128, dtype=torch.float16, device=device))
-    assert (y.device.type, y.dtype, y.shape) == (device, torch.float16, (3, 128))
+    x = torch.from_numpy(tokens(3)).half()
+    y = MoeModule(layer)(x.to(torch.accelerator.current_accelerator()))
+    assert y.device.type == torch.accelerator.current_accelerator().type
+    assert torch.equal(y.cpu(), MoeModule(layer)(x))
 
 
 def test_contiguous_float32_is_not_copied(layer, monkeypatch):

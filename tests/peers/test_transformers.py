@@ -1,9 +1,7 @@
-"""Tiny transformers models: packed, compared block by block, and run with our experts."""
+"""`from_pretrained(checkpoint, experts=...)` on tiny models, against the stock model."""
 
-import json
-import re
+import copy
 
-import numpy as np
 import pytest
 
 pytest.importorskip("torch")
@@ -15,102 +13,95 @@ import transformers
 
 import moe_cpu
 from moe_cpu import ModelError
-from moe_cpu.cli import main
-from moe_cpu.integrations.checkpoints import MODEL_TYPES
 from moe_cpu.integrations.pack import pack
 from moe_cpu.integrations.transformers import from_pretrained
-from moe_cpu.testing import reference
-from tests.support import ROOT, tokens
-
-SETTINGS = {
-    "vocab_size": 99,
-    "hidden_size": 128,
-    "intermediate_size": 64,
-    "moe_intermediate_size": 64,
-    "shared_expert_intermediate_size": 192,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "num_experts": 8,
-    "num_local_experts": 8,
-    "n_routed_experts": 8,
-    "num_experts_per_tok": 3,
-    "first_k_dense_replace": 1,
-    "num_dense_layers": 1,
-    "routed_scaling_factor": 2.5,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
-GROUPS = {"n_group": 4, "topk_group": 2}
-CHANGES = {
-    **dict.fromkeys(
-        ("deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa"), GROUPS
-    ),
-    "granitemoeshared": {"shared_intermediate_size": 192},
-    "granitemoehybrid": {"layer_types": ["attention"] * 2, "mamba_n_heads": 4},
-    "lfm2_moe": {"layer_types": ["full_attention"] * 2, "routed_scaling_factor": 1.0},
-    "qwen3_moe": {"norm_topk_prob": True},
-}
-PROMPTS = torch.tensor([[5, 9, 33, 7, 61, 2], [0, 0, 8, 71, 4, 90]])
-
-
-def save_tiny(folder, model_type, seed=0, original_format=True, **changes):
-    text_type = f"{model_type}_text"
-    config_class = transformers.CONFIG_MAPPING[
-        text_type if text_type in transformers.CONFIG_MAPPING else model_type
-    ]
-    defaults = config_class()
-    settings = {key: value for key, value in SETTINGS.items() if hasattr(defaults, key)}
-    torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(
-        config_class(**settings | CHANGES.get(model_type, {}) | changes)
-    )
-    for name, values in model.state_dict().items():
-        if re.search(r"\.(mlp|block_sparse_moe|feed_forward|shared_mlp)\.", name):
-            values.normal_(std=0.1)
-    model.save_pretrained(folder, save_original_format=original_format, max_shard_size="1MB")
-    return model.eval().requires_grad_(False)
-
-
-def block_output(decoder_layer, x):
-    block = next(
-        m
-        for n in ("mlp", "block_sparse_moe", "feed_forward")
-        if (m := getattr(decoder_layer, n, None))
-    )
-    y = block(x)
-    y = y[0] if isinstance(y, tuple) else y
-    shared = getattr(decoder_layer, "shared_mlp", None)
-    return (y + shared(x) if shared else y).reshape(x.shape)
-
-
-@pytest.mark.parametrize(
-    ("model_type", "options"),
-    [
-        *((model_type, {}) for model_type in MODEL_TYPES),
-        ("qwen3_moe", {"norm_topk_prob": False}),
-        ("qwen2_moe", {"norm_topk_prob": True, "original_format": False}),
-        ("deepseek_v2", {"norm_topk_prob": True}),
-        ("lfm2_moe", {"routed_scaling_factor": 2.0}),
-    ],
-    ids=str,
+from tests.peers.tiny_models import (
+    PROMPTS,
+    error_of,
+    moe_model_types,
+    randomize,
+    rewrite,
+    save_mxfp4,
+    save_tiny,
+    tiny_model,
+    with_vision,
 )
-def test_packed_layers_give_the_output_of_transformers_blocks(tmp_path, model_type, options):
-    theirs = save_tiny(tmp_path, model_type, **options)
-    pack(tmp_path, tmp_path / "experts.gguf", "F32")
-    model, x = moe_cpu.load(tmp_path / "experts.gguf"), 3 * tokens(20)[None]
-    assert 1 in model.layers
-    for index, layer in model.layers.items():
-        expected = block_output(theirs.model.layers[index], torch.from_numpy(x))
-        assert reference.relative_error(layer(x), expected) < 1e-5
+
+# The model types whose experts are not plain SwiGLU: their GGUF architecture and its keys.
+ARCHITECTURES = {
+    "deepseek_v4": ("deepseek4", {"swiglu_clamp_exp": 1.0}),
+    "gemma4": ("gemma4", {}),
+    "gpt_oss": ("gpt-oss", {}),
+    "hy_v4": ("hy_v4", {"swiglu_clamp_exp": 10.0}),
+    "inkling2": ("inkling2", {"activation.situ_beta": 4.0, "activation.situ_linear_beta": 25.0}),
+    "minimax_m3_vl": ("minimax-m3", {}),
+    "nemotron_h": ("nemotron_h_moe", {}),
+}
+ARCHITECTURES["inkling2_loop"] = ARCHITECTURES["inkling2"]
+REFUSED = {
+    "dbrx": "DbrxForCausalLM is not implemented",
+    "ergo": "ErgoExperts is not implemented",
+    "jetmoe": "JetMoeMoA is not implemented",
+    "llama4": "Llama4TextExperts is not implemented",
+}
 
 
-def test_models_md_claims_just_these():
-    rows = re.findall(
-        r"^\| `([\w-]+)` \|.*\|[^|]*transformers[^|]*\|$", (ROOT / "models.md").read_text(), re.M
+def write_experts(path, model, model_type):
+    """The experts alone, laid out as llama.cpp's converter does."""
+    tensors = {}
+    for index, layer in enumerate(model.get_decoder().layers):
+        experts = next((m for n, m in layer.named_modules() if n.split(".")[-1] == "experts"), None)
+        for name, values in experts.state_dict().items() if experts else ():
+            stem, _, bias = name.partition("_proj")
+            if experts.is_transposed and not bias:
+                values = values.mT
+            parts = {stem: values}
+            if stem == "gate_up":
+                halves = values.chunk(2, 1)
+                if not experts.is_concatenated:
+                    halves = values[:, ::2], values[:, 1::2]
+                parts = dict(zip(("gate", "up"), halves, strict=True))
+            for part, half in parts.items():
+                tensors[f"blk.{index}.ffn_{part}_exps.{'bias' if bias else 'weight'}"] = half
+        if model_type == "gemma4":
+            tensors[f"blk.{index}.ffn_down_exps.scale"] = layer.router.per_expert_scale
+    architecture, keys = ARCHITECTURES.get(model_type, ("qwen3moe", {}))
+    moe_cpu.write_gguf(
+        path,
+        architecture,
+        {f"{architecture}.{key}": value for key, value in keys.items()},
+        {name: moe_cpu.quantize(values.numpy(), "F32") for name, values in tensors.items()},
     )
-    assert sorted(rows) == sorted(set(MODEL_TYPES.values()))
+    return path
+
+
+def logits(model):
+    return model(PROMPTS[:1], use_cache=False).logits
+
+
+@pytest.fixture(scope="module")
+def mixtral(tmp_path_factory):
+    """The stock model, its folder and its packed experts."""
+    folder = tmp_path_factory.mktemp("mixtral")
+    stock = tiny_model("mixtral")
+    stock.save_pretrained(folder)
+    pack(folder, folder / "experts.gguf", "F32")
+    return stock, folder, folder / "experts.gguf"
+
+
+@pytest.mark.parametrize("model_type", moe_model_types())
+def test_every_moe_type_agrees_or_is_refused_by_name(tmp_path, mixtral, model_type):
+    stock = tiny_model(model_type)
+    stock.save_pretrained(tmp_path)
+    if model_type in REFUSED:
+        experts = mixtral[2]
+        if model_type == "ergo":
+            experts = write_experts(tmp_path / "e.gguf", tiny_model("deepseek_v3"), "deepseek_v3")
+        with pytest.raises(ModelError, match=REFUSED[model_type]):
+            from_pretrained(tmp_path, experts=experts)
+        return
+    experts = write_experts(tmp_path / "experts.gguf", stock, model_type)
+    assert error_of(logits(from_pretrained(tmp_path, experts=experts)), logits(stock)) < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -177,57 +168,68 @@ def test_a_misfit_is_refused_by_name(tmp_path, packed, model_type, changes, caus
         from_pretrained(tmp_path / "other", experts=tmp_path / "experts.gguf")
 
 
-def test_gpt_oss_in_its_published_mxfp4_form(tmp_path):
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+def test_another_top_k_is_refused_unless_the_caller_chooses(tmp_path, mixtral):
+    stock, folder, experts = mixtral
+    other = save_tiny(tmp_path, "mixtral", num_experts_per_tok=2)
+    for keywords in ({}, {"config": other.config}):
+        with pytest.raises(ModelError, match=r"uses 3 experts .* the checkpoint 2"):
+            from_pretrained(tmp_path, experts=experts, **keywords)
+    for checkpoint, keywords, expected in (
+        (tmp_path, {"num_experts_per_tok": 3}, stock),
+        (folder, {"num_experts_per_tok": 2}, other),
+        (folder, {"config": other.config}, other),
+    ):
+        model = from_pretrained(checkpoint, experts=experts, **keywords)
+        assert error_of(logits(model), logits(expected)) < 1e-5
 
-    stock = save_tiny(tmp_path / "floats", "gpt_oss")
-    stored = {}
-    for name, values in stock.state_dict().items():
-        if name.endswith("_proj"):
-            shape = len(values), values.shape[2], values.shape[1] // 32
-            blocks = stored[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
-            scales = stored[f"{name}_scales"] = torch.randint(119, 123, shape, dtype=torch.uint8)
-            values.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
-        else:
-            stored[name] = values
-    stock.config.quantization_config = {"quant_method": "mxfp4"}
-    stock.config.save_pretrained(tmp_path)
-    safetensors.torch.save_file(stored, tmp_path / "model.safetensors")
-    assert pack(tmp_path, tmp_path / "experts.gguf", "MXFP4").relative_error == 0
+
+def test_gpt_oss_in_its_published_mxfp4_form(tmp_path):
+    stock = save_mxfp4(tmp_path)
     pack(tmp_path, tmp_path / "exact.gguf", "F32")
     model = from_pretrained(tmp_path, experts=tmp_path / "exact.gguf")
-    assert reference.relative_error(model(PROMPTS).logits, stock(PROMPTS).logits) < 1e-5
+    assert error_of(logits(model), logits(stock)) < 1e-5
 
 
-def test_the_pack_command_reports_the_true_error(tmp_path, capsys):
-    experts = save_tiny(tmp_path, "mixtral", num_hidden_layers=1).model.layers[0].mlp.experts
-    assert (
-        main(["pack", str(tmp_path), "--type", "q2_0", "-o", str(tmp_path / "q2.gguf"), "--json"])
-        == 0
-    )
-    ours = [
-        p.weight.dequantize().ravel()
-        for p in moe_cpu.load(tmp_path / "q2.gguf").layers[0].experts.projections
-    ]
-    theirs = [w.numpy().ravel() for w in (*experts.gate_up_proj.chunk(2, dim=1), experts.down_proj)]
-    error = reference.relative_error(np.concatenate(ours), np.concatenate(theirs))
-    assert json.loads(capsys.readouterr().out)["relative_error"] == pytest.approx(error, rel=1e-4)
+def test_the_quantisation_of_a_multimodal_checkpoint_is_applied_or_refused(tmp_path):
+    pytest.importorskip("accelerate")
+    config = with_vision("qwen3_5_moe")
+    stock = randomize(transformers.AutoModelForImageTextToText.from_config(config))
+    stock.save_pretrained(tmp_path)
+    experts = tmp_path / "experts.gguf"
+    pack(tmp_path, experts, "F32")
+    assert error_of(logits(from_pretrained(tmp_path, experts=experts)), logits(stock)) < 1e-5
+
+    stored = {key: values.clone() for key, values in stock.state_dict().items()}
+    name = "model.language_model.layers.1.self_attn.o_proj.weight"
+    stored[name] = (100 * stored[name]).to(torch.float8_e4m3fn)
+    stored[f"{name}_scale_inv"] = torch.full((1, 1), 0.01)
+    stock.get_parameter(name).copy_(stored[name].float() / 100)
+    safetensors.torch.save_file(stored, tmp_path / "model.safetensors")
+    with pytest.raises(ModelError, match=r"o_proj\.weight_scale_inv belongs to a quantisation"):
+        from_pretrained(tmp_path, experts=experts)
+
+    config.quantization_config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    config.save_pretrained(tmp_path)
+    model = from_pretrained(tmp_path, experts=experts, dtype=torch.float32)
+    assert error_of(logits(model), logits(stock)) < 1e-5
+    for method in ("gptq", "mxfp4", "made-up"):
+        config.quantization_config = {"quant_method": method}
+        config.save_pretrained(tmp_path)
+        with pytest.raises(ModelError, match=f"quantization_config, {method}"):
+            from_pretrained(tmp_path, experts=experts)
 
 
-@pytest.mark.parametrize(
-    ("model_type", "changes", "cause"),
-    [
-        ("qwen3", {}, "'qwen3' is not one of"),
-        ("mixtral", {"intermediate_size": 96}, "96 wide"),
-        ("mixtral", {"hidden_act": "gelu"}, "activation gelu"),
-        ("mixtral", {}, "NaN or infinite"),
-    ],
-)
-def test_a_failed_pack_leaves_nothing(tmp_path, model_type, changes, cause):
-    model = save_tiny(tmp_path / "in", model_type, **changes)
-    if "NaN" in cause:
-        model.model.layers[1].mlp.experts.down_proj[-1, 0, 0] = np.nan
-        model.save_pretrained(tmp_path / "in")
-    with pytest.raises(ValueError, match=cause):
-        pack(tmp_path / "in", tmp_path / "experts.gguf", "Q2_0")
-    assert [path.name for path in tmp_path.iterdir()] == ["in"]
+def test_a_weight_that_the_checkpoint_lacks_is_not_made_up(tmp_path, mixtral):
+    stock, _, experts = mixtral
+    stock.save_pretrained(tmp_path)
+    rewrite(tmp_path, r"1\.self_attn\.o_proj", None)
+    with pytest.raises(ModelError, match=r"layers\.1\.self_attn\.o_proj\.weight is missing"):
+        from_pretrained(tmp_path, experts=experts)
+
+
+def test_save_pretrained_writes_no_checkpoint_that_lacks_weights(tmp_path, mixtral):
+    model = from_pretrained(mixtral[1], experts=mixtral[2])
+    for saved in (model, model.model, copy.deepcopy(model)):
+        with pytest.raises(RuntimeError, match="without them"):
+            saved.save_pretrained(tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
