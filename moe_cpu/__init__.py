@@ -10,6 +10,7 @@ from moe_cpu.layers.projection import Projection, matmul
 from moe_cpu.layers.routing import Router
 from moe_cpu.models.architectures import ARCHITECTURES, Architecture
 from moe_cpu.models.model import Model, load
+from moe_cpu.models.pruning import prune_experts
 from moe_cpu.weights.quantizers import quantize
 from moe_cpu.weights.tensor import Tensor
 
@@ -30,6 +31,7 @@ __all__ = [
     "default_pool",
     "load",
     "matmul",
+    "prune_experts",
     "quantize",
     "supported_types",
     "write_gguf",

@@ -1,14 +1,16 @@
 import json
 import os
+import re
 
 import numpy as np
 import pytest
 
 import moe_cpu
 from moe_cpu import synthetic
-from moe_cpu.cli import bench, main, verify
+from moe_cpu.cli import bench, info, main, verify
+from moe_cpu.models.footprint import container_memory
 from moe_cpu.testing import reference
-from tests.support import SMALL, block, keys, python, same_bits, tokens, write
+from tests.support import SMALL, block, keys, python, same_bits, tokens, write, write_shards
 
 
 @pytest.fixture
@@ -36,6 +38,7 @@ def test_run_without_a_model_says_that_it_is_synthetic():
         "one_token",
         "tile",
         "float64",
+        "leave out attention",
     ):
         assert words in process.stdout
 
@@ -79,6 +82,110 @@ def test_info_describes_the_machine_and_the_layers(model, report, capsys):
     assert "Layers 0-1, 3: " in capsys.readouterr().out
 
 
+def test_info_counts_the_bytes_of_a_token_and_compares_the_model_with_memory(
+    tmp_path, report, capsys, monkeypatch
+):
+    dense = {
+        "token_embd.weight": (100, 128),
+        "output.weight": (50, 128),
+        "blk.0.attn_q.weight": (4, 128),
+    }
+    tensors = {name: synthetic.random_tensor("F16", shape) for name, shape in dense.items()}
+    tensors |= block(0, "Q8_0") | block(1, "Q8_0")
+    path = write(tmp_path / "model.gguf", keys(nextn_predict_layers=1), tensors)
+    found = report("info", path)["model"]
+    assert found["moe_bytes_per_token"] == 2 * 3 * 64 * 128 * 34 // 32 + 8 * 128 * 4
+    assert found["other_bytes_per_token"] == (50 + 4) * 128 * 2
+    assert (found["memory_needed"], found["fits"]) == (
+        sum(t.nbytes for t in tensors.values()),
+        True,
+    )
+    monkeypatch.setattr(info, "container_memory", lambda: found["memory_needed"] - 1)
+    main(["info", str(path)])
+    assert re.search("Fits in memory: no.*this container's", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "limit"),
+    [
+        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": "700", "memory.max": "900"}, 700),
+        ("3:cpu:/a\n4:memory:/a", {"memory/a/memory.limit_in_bytes": "500\n"}, 500),
+        ("0::/", {"memory.max": "max"}, None),
+    ],
+)
+def test_a_containers_memory_is_the_lowest_limit(tmp_path, groups, files, limit):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": groups}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert container_memory(tmp_path) == limit
+
+
+@pytest.mark.parametrize("kept", [2000, 70_000, -100])
+def test_info_describes_an_unfinished_download_as_it_will_be(model, tmp_path, report, kept):
+    whole, data = report("info", model)["model"], model.read_bytes()
+    model.unlink()
+    partial = tmp_path / ".cache/huggingface/download/0123.incomplete"
+    partial.parent.mkdir(parents=True)
+    partial.write_bytes(data[:kept])
+    lacking = {"files": [str(partial)], "missing_bytes": len(data[kept:])}
+    for path in (partial, tmp_path):
+        assert report("info", path)["model"] == whole | lacking
+        assert main(["run", str(path)]) == 1
+
+
+def test_info_estimates_a_model_from_its_first_shard(tmp_path, report):
+    first, second = write_shards(tmp_path, keys(expert_count=8), [block(0), block(1)])
+    whole = report("info", first)["model"]
+    second.unlink()
+    found = report("info", first.rename(tmp_path / f"{first.name}.part"))["model"]
+    assert found["missing_shards"]
+    for key in ("memory_needed", "moe_bytes_per_token"):
+        assert found[key] == whole[key]
+
+
+def test_the_commands_take_an_architecture(tmp_path, report):
+    path = write(tmp_path / "new.gguf", keys("brand-new"))
+    option = "--architecture", "olmoe"
+    assert report("info", path, *option)["model"]["layers"][0]["runs"] == "whole"
+    assert report("run", path, "--tokens", 1, *option)["relative_error"] < 0.02
+    expected = report("verify", write(tmp_path / "known.gguf", keys("olmoe")))["sha256"]
+    assert report("verify", path, *option)["sha256"] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "index", "experts"),
+    [
+        ("blk.1.ffn_down_exps.weight", (5, 127, slice(2)), [5]),
+        ("blk.1.ffn_gate_inp.weight", (3, slice(4)), [3]),
+        ("blk.1.ffn_up_exps.scale", slice(24, 28), [6]),
+        ("output.weight", (2, slice(-2, None)), []),
+    ],
+)
+def test_verify_names_the_tensor_and_the_expert_that_is_damaged(
+    tmp_path, report, capsys, name, index, experts
+):
+    tensors = block(0) | block(1) | block(2)
+    tensors["blk.1.ffn_up_exps.scale"] = synthetic.random_tensor("F32", (8,))
+    tensors["output.weight"] = synthetic.random_tensor("Q6_K", (4, 256))
+    tensors[name].packed[index] = 0xFF
+    path = write(tmp_path / "model.gguf", keys(), tensors)
+    found = report("verify", path, status=1)["damaged"]
+    assert found == [{"tensor": name, "experts": experts, "rows": 1}]
+    assert main(["verify", str(path)]) == 1
+    assert name + "".join(f", expert {id}" for id in experts) in capsys.readouterr().out
+
+
+def test_verify_points_out_experts_of_zeros_and_what_it_cannot_read(tmp_path, report):
+    tensors = block() | {"odd.weight": synthetic.random_tensor("Q8_0", (2, 32))}
+    tensors["blk.0.ffn_up_exps.weight"].packed[4] = 0
+    found = report(
+        "verify", write(tmp_path / "model.gguf", keys(), tensors, type_ids={"Q8_0": 999})
+    )
+    assert [place["experts"] for place in found["all_zero"]] == [[4]]
+    assert found["not_scanned"] == ["odd.weight"]
+
+
 def test_text_from_a_file_stays_text(tmp_path, capsys):
     path = write(tmp_path / "model.gguf", keys("evil\x1b]0;title\x07\nname"))
     assert (main(["info", str(path)]), main(["run", str(path)])) == (0, 1)
@@ -101,6 +208,8 @@ def test_text_from_a_file_stays_text(tmp_path, capsys):
         ("run model.gguf --layer 0 --input absent.npy", {}, "absent.npy"),
         ("run model.gguf --layer 0 --input x.npy --output model.gguf", {}, "would overwrite"),
         ("run model.gguf --layer 0 --input x.npy --output absent/y.npy", {}, "no folder"),
+        ("info model.gguf --architecture gpt", {}, "'gpt' is not one of"),
+        ("run --architecture llama", {}, "needs a model"),
         ("pack anything -o model.gguf", {}, "exists"),
     ],
 )
@@ -128,6 +237,8 @@ def test_verify_covers_every_isa_and_path(model, report, capsys):
     assert [layer["index"] for layer in found["layers"]] == [0, 2, 3]
     covered = {(run["isa"], path) for run in found["runs"] for path in run["kernel_paths"]}
     assert len(covered) == 3 * len(moe_cpu.available_isas())
+    varied = {(run["isa"], run["nt_guard"], run["linear_prefetch"]) for run in found["runs"]}
+    assert len(varied) == 4 * len(moe_cpu.available_isas())
     assert len({run["threads"] for run in found["runs"]}) > 1
     assert main(["verify", str(model)]) == 0
     assert found["sha256"] in capsys.readouterr().out

@@ -2,11 +2,14 @@
 
 import re
 
+import numpy as np
+
 import moe_cpu
 from moe_cpu.engine._native import ACTIVATION_KINDS
+from moe_cpu.models.spellings import ALIASES
 from moe_cpu.weights.formats import FORMATS
 from moe_cpu.weights.quantizers import QUANTIZERS
-from tests.support import ROOT, block, keys, script, write
+from tests.support import ROOT, block, keys, script, tokens, write
 
 
 def read(name):
@@ -21,10 +24,9 @@ def table(name, heading):
 
 
 def test_models_md_lists_the_architectures():
-    listed = {
-        name: row[1] == "experts only" for name, row in table("models.md", "Architectures").items()
-    }
+    listed = {name: row[1] != "whole" for name, row in table("models.md", "Architectures").items()}
     assert listed == {name: bool(row.experts_only) for name, row in moe_cpu.ARCHITECTURES.items()}
+    assert set(re.findall(r"\| Architecture `(\w+)`", read("models.md"))) == set(ALIASES)
 
 
 def test_models_md_lists_the_formats():
@@ -42,6 +44,20 @@ def test_models_md_lists_the_formats():
 def test_the_api_page_has_every_public_name_and_activation():
     assert [name for name in moe_cpu.__all__ if name not in read("docs/api.md")] == []
     assert set(table("docs/api.md", "Activations")) == set(ACTIVATION_KINDS)
+
+
+def test_the_recipe_for_pruning_runs(tmp_path):
+    path, pruned = (
+        write(tmp_path / "model.gguf", keys(), block(0) | block(1)),
+        tmp_path / "less.gguf",
+    )
+    section = read("docs/api.md").partition("## Copying and pruning a model")[2]
+    _, source = re.findall(r"```python\n(.*?)```", section, re.S)[:2]
+    source = source.replace('"model.gguf"', repr(str(path))).replace(
+        '"pruned.gguf"', repr(str(pruned))
+    )
+    exec(source, {"moe_cpu": moe_cpu, "np": np, "inputs": {0: tokens(), 1: tokens()}})
+    assert [layer.experts.count for layer in moe_cpu.load(pruned).layers.values()] == [4, 4]
 
 
 def test_the_readmes_python_runs(tmp_path):

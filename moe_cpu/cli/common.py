@@ -9,16 +9,23 @@ from typing import Any
 
 from moe_cpu import synthetic
 from moe_cpu.engine import ExpertPool
-from moe_cpu.errors import ModelError
 from moe_cpu.models.model import Model, load
 
-Report = dict[str, Any]
+type Report = dict[str, Any]
 
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def add_architecture(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--architecture",
+        metavar="NAME",
+        help="compute the model's MoE blocks as those of this known architecture",
+    )
 
 
 def require_extra(extra: str, *modules: str) -> None:
@@ -33,17 +40,17 @@ def moe_model(
     pool: ExpertPool,
     shape: synthetic.Shape = synthetic.DEMO_SHAPE,
     layers: int = 4,
+    architecture: str | None = None,
 ) -> Iterator[Model]:
     """The model at `path`, or else a synthetic Q2_0 one that lasts as long as the block."""
+    if path is None and architecture is not None:
+        raise ValueError("--architecture needs a model")
     with (
         synthetic.demo_model("Q2_0", shape, layers, pool)
         if path is None
-        else load(path, pool=pool) as model
+        else load(path, pool=pool, architecture=architecture) as model
     ):
-        if not model.layers:
-            raise ModelError(
-                model.path, "the model has no MoE layers", "Use moe_cpu.matmul on its tensors"
-            )
+        model.require_layers()
         yield model
 
 
@@ -60,7 +67,7 @@ def layer_shape(model: Model, index: int) -> synthetic.Shape:
     layer = model.layers[index]
     experts = layer.experts
     declared = model.metadata.get(f"{model.architecture}.expert_used_count")
-    guess = min(declared if type(declared) is int and declared > 0 else 2, experts.count)
+    guess = min(declared if isinstance(declared, int) and declared > 0 else 2, experts.count)
     top_k = layer.router.top_k if layer.router else guess
     return synthetic.Shape(experts.hidden, experts.width, experts.count, top_k)
 
@@ -72,6 +79,10 @@ def finite(value: float) -> float | None:
 
 def figure(value: float | None, style: str) -> str:
     return "-" if value is None else format(value, style)
+
+
+def size(nbytes: int) -> str:
+    return f"{nbytes / 1e9:.2f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:.2f} MB"
 
 
 def ranges(numbers: Sequence[int]) -> str:

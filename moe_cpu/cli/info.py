@@ -1,4 +1,4 @@
-"""Show the CPU and the pool's settings, and a model's layers."""
+"""Show the CPU and the pool's settings, and a model's layers and size."""
 
 import argparse
 import platform
@@ -7,15 +7,20 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from moe_cpu.cli.common import Report, ranges, table
+from moe_cpu.cli.common import Report, add_architecture, ranges, size, table
 from moe_cpu.engine import ExpertPool
 from moe_cpu.errors import ModelError
+from moe_cpu.files.contents import Contents
 from moe_cpu.kernels import available_isas
-from moe_cpu.models.model import Model, load
+from moe_cpu.models.footprint import container_memory, footprint, physical_memory
+from moe_cpu.models.model import Model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", help="a GGUF file, a shard or a folder")
+    parser.add_argument(
+        "model", nargs="?", help="a GGUF file, a shard or a folder; it may still be downloading"
+    )
+    add_architecture(parser)
 
 
 def machine(pool: ExpertPool) -> Report:
@@ -37,7 +42,7 @@ def _layer(model: Model, index: int) -> Report:
         summary = repr(layer)
         runs = f"experts only: {layer.refusal.cause}" if layer.refusal else "whole"
     except ModelError as error:
-        summary, runs = "", f"no: {error.cause}"
+        summary, runs = "", f"no: {error.cause}. {error.remedy}"
     tensors = {
         tensor.name.split(".", 2)[2]: {
             "type": tensor.type,
@@ -49,47 +54,90 @@ def _layer(model: Model, index: int) -> Report:
     return {"index": index, "runs": runs, "summary": summary, "tensors": tensors}
 
 
+def _memory() -> Report:
+    physical, container = physical_memory(), container_memory()
+    if container is not None and container < physical:
+        return {"memory_bytes": container, "memory_of": "container"}
+    return {"memory_bytes": physical, "memory_of": "machine"}
+
+
+def _model(contents: Contents, model: Model, memory: int) -> Report:
+    sizes: Counter[str] = Counter()
+    for tensor in model.tensors.values():
+        sizes[tensor.type] += tensor.nbytes
+    kind = contents.companion
+    needs = footprint(contents) if kind is None or kind.has_layers else None
+    return {
+        "files": [str(path) for path in model.paths],
+        "missing_shards": [str(path) for path in model.missing_shards],
+        "missing_bytes": contents.missing_bytes,
+        "architecture": model.architecture,
+        "not_a_model": kind and f"This is {kind.what}. {kind.remedy}.",
+        "tensors": len(model.tensors),
+        "bytes": sum(sizes.values()),
+        "bytes_by_type": dict(sizes.most_common()),
+        "memory_needed": needs and needs.total,
+        "fits": needs and needs.total <= memory,
+        "moe_bytes_per_token": needs and needs.read_by_moe_layers,
+        "other_bytes_per_token": needs and needs.read_by_the_rest,
+        "layers": [_layer(model, index) for index in model.layers],
+    }
+
+
 def execute(arguments: argparse.Namespace) -> Report:
+    if arguments.model is None and arguments.architecture is not None:
+        raise ValueError("--architecture needs a model")
     with ExpertPool() as pool:
-        report = machine(pool)
+        report = machine(pool) | _memory()
         if arguments.model is not None:
-            with load(arguments.model, pool=pool) as model:
-                sizes: Counter[str] = Counter()
-                for tensor in model.tensors.values():
-                    sizes[tensor.type] += tensor.nbytes
-                report["model"] = {
-                    "files": [str(path) for path in model.paths],
-                    "missing_shards": [str(path) for path in model.missing_shards],
-                    "architecture": model.architecture,
-                    "tensors": len(model.tensors),
-                    "bytes": sum(sizes.values()),
-                    "bytes_by_type": dict(sizes.most_common()),
-                    "layers": [_layer(model, index) for index in model.layers],
-                }
+            contents = Contents(arguments.model, unfinished=True)
+            with Model(contents, arguments.architecture, pool) as model:
+                report["model"] = _model(contents, model, report["memory_bytes"])
         return report
 
 
-def _size(count: int) -> str:
-    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.2f} MB"
+def _needs(report: Report) -> Iterator[str]:
+    model = report["model"]
+    if model["memory_needed"] is None:
+        return
+    about = "about " if model["missing_shards"] else ""
+    moe, other = model["moe_bytes_per_token"], model["other_bytes_per_token"]
+    yield (
+        f"A token reads: {about}{size(moe + other)} "
+        f"({size(moe)} in MoE layers, {size(other)} in attention and the rest)"
+    )
+    needed = f"{about}{size(model['memory_needed'])} of weights"
+    there = f"this {report['memory_of']}'s {size(report['memory_bytes'])}"
+    if model["fits"]:
+        spare = size(report["memory_bytes"] - model["memory_needed"])
+        yield f"Fits in memory: yes, {needed} leave {spare} of {there} for everything else"
+    else:
+        yield f"Fits in memory: no, {needed} exceed {there}, so it runs at the speed of the disk"
 
 
 def lines(report: Report) -> Iterator[str]:
     yield f"CPU: {report['cpu']}"
     yield f"ISAs: {', '.join(report['isas'])} (using {report['isa']})"
     yield "Pool: {threads} threads, nt_guard {nt_guard}, spin_us {spin_us}".format(**report)
+    yield f"Memory: {size(report['memory_bytes'])} in this {report['memory_of']}"
     if not (model := report.get("model")):
         return
     yield ""
     yield from (f"File: {path}" for path in model["files"])
     yield from (f"Missing: {path}" for path in model["missing_shards"])
+    if model["missing_bytes"]:
+        yield f"Unfinished: the file is truncated, and lacks {size(model['missing_bytes'])}"
+    if model["not_a_model"]:
+        yield model["not_a_model"]
     yield f"Architecture: {model['architecture']}"
-    types = ", ".join(f"{name} {_size(size)}" for name, size in model["bytes_by_type"].items())
-    yield f"Tensors: {model['tensors']}, {_size(model['bytes'])} ({types})"
+    types = ", ".join(f"{name} {size(nbytes)}" for name, nbytes in model["bytes_by_type"].items())
+    yield f"Tensors: {model['tensors']}, {size(model['bytes'])} ({types})"
+    yield from _needs(report)
     yield f"MoE layers: {len(model['layers'])}"
     alike = defaultdict(list)
     for layer in model["layers"]:
         rows = [
-            (f"  {n}", t["type"], tuple(t["shape"]), _size(t["bytes"]))
+            (f"  {n}", t["type"], tuple(t["shape"]), size(t["bytes"]))
             for n, t in layer["tensors"].items()
         ]
         runs = re.sub(r"block \d+ ", "the block ", layer["runs"])

@@ -12,6 +12,7 @@ import numpy as np
 from moe_cpu import synthetic
 from moe_cpu.cli.common import (
     Report,
+    add_architecture,
     chosen_layers,
     figure,
     finite,
@@ -39,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--layer", type=int, help="run only this block")
     parser.add_argument("--input", type=Path, help="a .npy file of activations, (..., hidden)")
     parser.add_argument("--output", type=Path, help="where to save the layer's output, as .npy")
+    add_architecture(parser)
 
 
 def _speed(model: Model, indices: list[int], pool: ExpertPool, tokens: int) -> Report:
@@ -80,10 +82,9 @@ def _run_input(
 ) -> Report:
     if len(indices) > 1:
         raise ValueError("--input needs --layer, to say which layer gets the activations")
+    inputs = [source, *model.paths]
     if target is not None:
-        check_target(target, overwrite=True)
-        if target.exists() and any(target.samefile(path) for path in (source, *model.paths)):
-            raise ValueError(f"--output {target} would overwrite an input")
+        check_target(target, True, inputs)
     try:
         x = np.lib.format.open_memmap(source, "r")
     except ValueError as error:
@@ -93,7 +94,7 @@ def _run_input(
     y = layer(x)
     seconds, stats = time.perf_counter() - start, pool.stats()
     if target is not None:
-        with whole_file(target, overwrite=True) as unfinished, unfinished.open("wb") as file:
+        with whole_file(target, True, inputs) as unfinished, unfinished.open("wb") as file:
             np.save(file, y)
     sample = np.asarray(x.reshape(-1, layer.hidden)[:CHECKED_TOKENS], np.float32)
     return {
@@ -111,7 +112,11 @@ def _run_input(
 def execute(arguments: argparse.Namespace) -> Report:
     if arguments.output and not arguments.input:
         raise ValueError("--output needs --input")
-    with ExpertPool() as pool, moe_model(arguments.model, pool) as model, np.errstate(all="ignore"):
+    with (
+        ExpertPool() as pool,
+        moe_model(arguments.model, pool, architecture=arguments.architecture) as model,
+        np.errstate(all="ignore"),
+    ):
         indices = chosen_layers(model, arguments.layer)
         first = model.layers[indices[0]]
         report = {
@@ -153,6 +158,7 @@ def lines(report: Report) -> Iterator[str]:
             rates = f"{speed['tokens_per_second']:.1f}", f"{speed['gb_per_second']:.1f}"
             rows.append([name, speed["tokens"], *rates, ", ".join(shares)])
     yield from table(rows)
+    yield "These speeds leave out attention and all else, so a whole model is slower."
     yield ""
     yield f"Relative error against float64, first layer: {figure(report['relative_error'], '.2e')}"
     if report.get("output"):

@@ -2,23 +2,35 @@
 
 import os
 import re
+from pathlib import Path
 
 from moe_cpu.errors import ModelError
+from moe_cpu.files.folders import only_model_in
+from moe_cpu.files.purposes import OF_MOE, companion_kind
 from moe_cpu.files.shards import missing_shard, open_shards
 from moe_cpu.files.signatures import DOWNLOAD_AGAIN
-from moe_cpu.files.tensors import map_tensors
+from moe_cpu.files.tensors import as_if_whole, map_tensors
 from moe_cpu.weights.tensor import Tensor
 
 MAX_BLOCKS = 4096
 _IN_BLOCK = re.compile(r"blk\.(0|[1-9][0-9]{0,17})\.(.*)", re.DOTALL)
-_OF_MOE = re.compile(r"ffn_gate_inp\.|exp_probs_b|ffn_(?!norm)\w+_(exps|shexp)\.")
 
 
 class Contents(dict[str, Tensor]):
-    """Looking up a tensor that may be in a missing shard raises ModelError."""
+    """Looking up a tensor that may be in a missing shard raises ModelError.
 
-    def __init__(self, location: str | os.PathLike[str]) -> None:
-        headers, self.missing_shards = open_shards(location)
+    With `unfinished`, a file that ends after its header is taken, and its weights read as zeros.
+    That is only for describing a download.
+    """
+
+    def __init__(self, location: str | os.PathLike[str], unfinished: bool = False) -> None:
+        path = Path(os.path.expanduser(os.fsdecode(location)))
+        if os.path.isdir(path):
+            path = only_model_in(path)
+        found, self.missing_shards = open_shards(path, unfinished)
+        headers = [as_if_whole(header) for header in found] if unfinished else found
+        self.missing_bytes = sum(len(h.data) for h in headers) - sum(len(h.data) for h in found)
+        self.companion = companion_kind(headers)
         super().__init__(map_tensors(headers))
         self.paths = [header.path for header in headers]
         self.location = self.paths[0].absolute()
@@ -41,22 +53,19 @@ class Contents(dict[str, Tensor]):
     def __missing__(self, name: str) -> Tensor:
         raise missing_shard(self.missing_shards, name) if self.missing_shards else KeyError(name)
 
+    def count(self, key: str) -> int:
+        """The architecture's key of this name, or 0 if that is not a whole number."""
+        value = self.metadata.get(f"{self.architecture}.{key}")
+        return value if isinstance(value, int) else 0
+
     def moe_tensors(self, index: int) -> dict[str, Tensor]:
-        return {name: t for name, t in self.blocks.get(index, {}).items() if _OF_MOE.match(name)}
+        return {name: t for name, t in self.blocks.get(index, {}).items() if OF_MOE.match(name)}
 
     def moe_blocks(self) -> list[int]:
         """With a shard missing, any block that is not seen to be dense may be one."""
         found = {i for i in self.blocks if any("shexp" not in name for name in self.moe_tensors(i))}
-        first, count, experts = (
-            self.metadata.get(f"{self.architecture}.{key}", 0)
-            for key in ("leading_dense_block_count", "block_count", "expert_count")
-        )
-        if (
-            self.missing_shards
-            and (experts or found)
-            and isinstance(first, int)
-            and isinstance(count, int)
-        ):
+        if self.missing_shards and (self.count("expert_count") or found):
+            first, count = self.count("leading_dense_block_count"), self.count("block_count")
             unseen = range(max(0, first), min(count, MAX_BLOCKS))
             found.update(index for index in unseen if f"blk.{index}.ffn_down.weight" not in self)
         return sorted(found)

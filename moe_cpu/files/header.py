@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import gguf
+import numpy as np
 
 from moe_cpu.errors import ModelError
 from moe_cpu.files._scan import skip_strings
@@ -41,6 +42,16 @@ class MappedFile(mmap.mmap):
     """A read-only mapping of a whole file."""
 
     status: os.stat_result  # when it was mapped
+
+
+def buffer_of(array: object) -> object:
+    """What owns the memory that `array` is a view of: a MappedFile, for a file's tensor."""
+    while not isinstance(array, np.memmap):
+        base = array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
+        if base is None:
+            break
+        array = base
+    return array
 
 
 class _Unread(NamedTuple):

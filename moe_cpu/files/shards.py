@@ -1,6 +1,5 @@
-"""From a path to the files of one model."""
+"""From one file of a model to all of its shards."""
 
-import os
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -24,35 +23,14 @@ def missing_shard(missing: list[Path], needed_for: str) -> ModelError:
     return ModelError(missing[0], cause, "Download it into the same folder")
 
 
-def _sibling(path: Path, number: int) -> Path:
+def sibling(path: Path, number: int) -> Path:
+    """The shard with this number, counted from 1. `path` itself, if it is not named as a shard."""
     match = SHARD_NAME.fullmatch(path.name)
     return path.with_name(f"{match[1]}-{number:05}-of-{match[3]}{match[4]}") if match else path
 
 
-def _only_model_in(folder: Path) -> Path:
-    for pattern in ("*", "*/*"):  # Hugging Face repositories keep shards in a folder per type
-        models = {
-            _sibling(path, 1): path
-            for path in sorted(folder.glob(pattern))
-            if path.suffix.lower() == ".gguf"
-            and not path.name.startswith(".")
-            and not re.search("mmproj|^imatrix", path.name, re.IGNORECASE)
-        }
-        if len(models) > 1:
-            names = ", ".join(str(path.relative_to(folder)) for path in models)
-            raise ModelError(
-                folder, f"the folder holds several models: {names}", "Name one of them"
-            )
-        if models:
-            return models.popitem()[1]
-    raise ModelError(folder, "the folder holds no GGUF file", "Check the path")
-
-
-def open_shards(location: str | os.PathLike[str]) -> Shards:
-    """`location` is a file, any of a model's shards, or a folder that holds one model."""
-    path = Path(os.path.expanduser(os.fsdecode(location)))
-    if os.path.isdir(path):
-        path = _only_model_in(path)
+def open_shards(path: Path, unfinished: bool = False) -> Shards:
+    """`path` is a whole file, or any shard. An `unfinished` first shard may have any name."""
     given = read_header(path)
     count = given.metadata.get("split.count", 0)
     if not isinstance(count, int) or count > MAX_SHARDS:
@@ -65,23 +43,25 @@ def open_shards(location: str | os.PathLike[str]) -> Shards:
     # One link at a time: in the Hugging Face cache, the last one leads to a nameless blob.
     while not SHARD_NAME.fullmatch(path.name):
         if not path.is_symlink():
+            if unfinished and given.metadata.get("split.no") == 0:
+                return Shards([given], [Path(f"shard {n + 1} of {count}") for n in range(1, count)])
             cause = f"this is one of {count} shards, but its name lacks -0000N-of-{count:05}.gguf"
             raise ModelError(given.path, cause, _SAME_DOWNLOAD)
         path = path.parent / path.readlink()
     shards = Shards([], [])
     for number in range(count):
-        sibling = _sibling(path, number + 1)
-        if not sibling.exists():
-            shards.missing.append(sibling)
+        shard = sibling(path, number + 1)
+        if not shard.exists():
+            shards.missing.append(shard)
             if number == 0:
                 raise missing_shard(shards.missing, "the model's metadata")
             continue
-        header = given if sibling == path else read_header(sibling)
+        header = given if shard == path else read_header(shard)
         total = given.metadata.get("split.tensors.count")
         expected = {"split.no": number, "split.count": count, "split.tensors.count": total}
         for key, value in expected.items():
             if header.metadata.get(key) != value:
                 cause = f"{key} is {header.metadata.get(key)} in this shard, and should be {value}"
-                raise ModelError(sibling, cause, _SAME_DOWNLOAD)
+                raise ModelError(shard, cause, _SAME_DOWNLOAD)
         shards.headers.append(header)
     return shards

@@ -1,7 +1,10 @@
 """Tensors as views of a model's mapped files."""
 
+import contextlib
 import itertools
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +12,7 @@ from numpy.typing import NDArray
 
 from moe_cpu.errors import ModelError
 from moe_cpu.files.foreign_types import FOREIGN_TYPES, unsupported
-from moe_cpu.files.header import Header, TensorInfo
+from moe_cpu.files.header import Header, MappedFile, TensorInfo, buffer_of, map_file
 from moe_cpu.files.signatures import DOWNLOAD_AGAIN, cut_off
 from moe_cpu.kernels import supported_types
 from moe_cpu.weights.formats import FORMATS, FORMATS_BY_ID, Format
@@ -121,6 +124,45 @@ def _view(stored: _Stored, format: Format | None, is_rotated: bool) -> Tensor:
         )
     packed = np.frombuffer(stored.header.data, np.uint8, format.nbytes(shape), start)
     return Tensor(packed, format.name, shape, name)
+
+
+def as_if_whole(header: Header) -> Header:
+    """For a file that is cut off after its header: the same header over a whole file of zeros."""
+    if not header.tensors:
+        return header
+    last = max(header.tensors, key=lambda info: info.start)
+    format, size = FORMATS_BY_ID.get(last.type_id), last.start
+    if format and last.shape[-1] % format.block_weights == 0:
+        # An id may have a second, smaller layout, so a file may be whole though it is shorter.
+        with contextlib.suppress(ModelError):
+            map_tensors([header])
+            return header
+        size += format.nbytes(last.shape)
+    if size <= len(header.data):
+        return header
+    try:
+        with tempfile.TemporaryFile() as sparse:
+            sparse.truncate(size)
+            return replace(header, data=map_file(sparse))
+    except OSError, OverflowError:
+        return header
+
+
+def stack(tensors: Sequence[Tensor], name: str) -> Tensor:
+    """Tensors of one type and shape as one. A view, where they lie evenly spaced in one file."""
+    first, arrays = tensors[0], [tensor.packed for tensor in tensors]
+    for tensor in tensors:
+        if (tensor.type, tensor.shape) != (first.type, first.shape):
+            raise ValueError(f"{tensor} has another type or shape than {first}")
+    file = buffer_of(arrays[0])
+    steps = set(np.diff([array.ctypes.data for array in arrays]).tolist())
+    in_one_file = isinstance(file, MappedFile) and all(buffer_of(a) is file for a in arrays)
+    if in_one_file and len(steps) == 1 and min(steps) > 0:
+        shape, strides = (len(arrays), *arrays[0].shape), (min(steps), *arrays[0].strides)
+        packed = np.lib.stride_tricks.as_strided(arrays[0], shape, strides, writeable=False)
+    else:
+        packed = np.stack(arrays)
+    return Tensor(packed, first.type, (len(tensors), *first.shape), name)
 
 
 def map_tensors(headers: list[Header]) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from moe_cpu.errors import ModelError
 from moe_cpu.files import header as limits
-from moe_cpu.files.header import VOCABULARY, VOCABULARY_SIZE, MappedFile, read_header
+from moe_cpu.files.header import VOCABULARY, VOCABULARY_SIZE, MappedFile, buffer_of, read_header
 from moe_cpu.files.shards import MAX_SHARDS, SHARD_NAME
 from moe_cpu.files.target import StrPath, check_target, whole_file
 from moe_cpu.files.tensors import LAYOUT_OF_TYPE_42, UnusableTensor
@@ -144,13 +144,12 @@ def _header(keys: dict[str, Any], entries: dict[str, _Entry], alignment: int) ->
     return b"".join(parts)
 
 
-def _is_mapped_from(array: object, file: os.stat_result) -> bool:
-    while array is not None:
-        if isinstance(array, MappedFile):
-            return os.path.samestat(array.status, file)
-        if isinstance(array, np.memmap) and array.filename and os.path.exists(array.filename):
-            return os.path.samestat(os.stat(array.filename), file)
-        array = array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
+def _is_mapped_from(array: NDArray[np.uint8], file: os.stat_result) -> bool:
+    match buffer_of(array):
+        case MappedFile(status=status):
+            return os.path.samestat(status, file)
+        case np.memmap(filename=name) if name and os.path.exists(name):
+            return os.path.samestat(os.stat(name), file)
     return False
 
 

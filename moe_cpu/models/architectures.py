@@ -7,8 +7,8 @@ from typing import Literal, get_args
 from moe_cpu.engine._native import ACTIVATION_KINDS
 from moe_cpu.layers.routing import GATINGS
 
-SelectionBias = Literal["none", "optional", "required"]
-Shared = Literal["none", "optional", "required", "gated"]
+type SelectionBias = Literal["none", "optional", "required"]
+type Shared = Literal["none", "optional", "required", "gated"]
 _ALL = ("gating", "normalize", "scale")
 
 
@@ -38,13 +38,18 @@ class Architecture:
     same_count_in_every_layer: bool = True
     # Why `layer(x)` cannot be computed from x, where only `layer.experts` can run.
     experts_only: str = ""
+    # Tensors of a block, named without "blk.N.", that are no part of its MoE computation. Those
+    # of the known architectures need not be listed.
+    outside: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        if isinstance(self.outside, str):
+            raise TypeError(f"outside is a tuple of names, such as ({self.outside!r},)")
         choices: list[tuple[object, Collection[object]]] = [
             (self.gating, (*GATINGS, None)),
             (self.activation, tuple(ACTIVATION_KINDS)),
-            (self.selection_bias, get_args(SelectionBias)),
-            (self.shared, get_args(Shared)),
+            (self.selection_bias, get_args(SelectionBias.__value__)),
+            (self.shared, get_args(Shared.__value__)),
             *((setting, _ALL) for setting in self.reads),
         ]
         for value, allowed in choices:
@@ -64,9 +69,10 @@ _BIASED_GLM = replace(_GLM, selection_bias="required")
 _MINIMAX = Architecture(None, reads=("gating",), selection_bias="required")
 _KIMI_K3 = replace(_BIASED, activation="situ", shared="optional")
 _INKLING = Architecture("sigmoid", True, ("scale",), "optional", least_sum=1e-20, activation="situ")
+_STEP = replace(_GLM, activation="swiglu_clamp_after", shared="optional")
 _LATENT = Architecture(experts_only="its experts run between latent projections")
 
-ARCHITECTURES: dict[str, Architecture] = {
+_ROWS = {
     "afmoe": replace(_BIASED_GLM, shared="optional"),
     "arctic": Architecture(experts_only="its experts and its dense FFN read different inputs"),
     "bailingmoe": Architecture(normalize=False, reads=("normalize", "scale"), shared="required"),
@@ -88,6 +94,7 @@ ARCHITECTURES: dict[str, Architecture] = {
         activation="swiglu_clamp_before",
         experts_only="its routing also depends on whether a token is text or image",
     ),
+    "dflash": replace(_BIASED, activation="swiglu_clamp_before"),
     "dots1": _DEEPSEEK,
     "dots3note": _BIASED,
     "ernie4_5-moe": Architecture(selection_bias="optional", shared="optional"),
@@ -140,6 +147,7 @@ ARCHITECTURES: dict[str, Architecture] = {
     "mistral-large4": replace(_DEEPSEEK, selection_bias="none"),
     "mistral3": _MIXTRAL,
     "mistral4": _DEEPSEEK2,
+    "muse-spark": _LATENT,
     "nemotron_h_moe": replace(
         _BIASED_GLM,
         reads=("normalize", "scale"),
@@ -149,6 +157,7 @@ ARCHITECTURES: dict[str, Architecture] = {
     ),
     "nomic-bert-moe": Architecture(normalize=False, activation="geglu", has_gate=False),
     "olmoe": _UNNORMALIZED,
+    "openpangu": _GLM,
     "phimoe": _MIXTRAL,
     "qwen2moe": Architecture(normalize=False, shared="gated"),
     "qwen35moe": _QWEN_NEXT,
@@ -160,8 +169,10 @@ ARCHITECTURES: dict[str, Architecture] = {
     "smallthinker": Architecture(
         activation="reglu", experts_only="its router reads the input of the attention"
     ),
-    "step35": replace(_GLM, activation="swiglu_clamp_after", shared="optional"),
+    "step35": _STEP,
+    "step5": _STEP,
     "xing4_0": _DEEPSEEK2,
     "zaya1": Architecture(experts_only="its router also reads the state of the layer before"),
     "zonos3": _LATENT,
 }
+ARCHITECTURES: frozendict[str, Architecture] = frozendict(_ROWS)

@@ -1,41 +1,72 @@
 """From one block's tensors and keys to a MoeLayer. What is not understood is refused."""
 
 import math
-import re
-from typing import Any
+from collections import defaultdict
+from typing import Any, Literal
+
+import numpy as np
 
 from moe_cpu.engine import ExpertPool
 from moe_cpu.errors import ModelError
 from moe_cpu.files.contents import Contents
 from moe_cpu.files.shards import missing_shard
+from moe_cpu.files.tensors import stack
 from moe_cpu.layers.experts import Activation, Experts
 from moe_cpu.layers.layer import MoeLayer
 from moe_cpu.layers.projection import Projection
 from moe_cpu.layers.routing import GATINGS, Router
 from moe_cpu.layers.windows import Floats
+from moe_cpu.models import roles
 from moe_cpu.models.architectures import Architecture
+from moe_cpu.models.spellings import OVERRIDE, Dialect
 from moe_cpu.weights.tensor import Tensor
 
 CONVERT_AGAIN = "Download or convert the model again"
 USE_EXPERTS = "Call layer.experts(x, ids, weights) with your own routing"
-# Tensors of a block that are no part of the MoE computation, though their names say so.
-_OUTSIDE = re.compile(r"ffn_(\w+_)?norm(_\w+)?\.\w+|.*\.input_scale")
+DECLARE_OUTSIDE = (
+    "If it is no part of the experts, say so with "
+    "load(path, architecture=moe_cpu.Architecture(..., outside=({!r},)))"
+)
+
+type Kind = Literal["exps", "shexp"]  # routed or shared, as the tensors' names have it
+
+
+def _alternate_rows(fused: Projection) -> tuple[Projection, Projection]:
+    """The even rows and the odd rows, as views."""
+    weight = fused.weight
+    if len(weight.shape) != 3 or weight.shape[1] % 2:
+        raise ValueError(f"the rows of {weight.name} {weight.shape} are not pairs")
+    bias = None if fused.bias is None else np.reshape(fused.bias, weight.shape[:2])
+    even, odd = (
+        Projection(weight[:, first::2], None if bias is None else bias[:, first::2], fused.scale)
+        for first in (0, 1)
+    )
+    return even, odd
 
 
 class BlockReader:
-    """Takes tensors out of `unread` as it uses them."""
+    """Takes tensors out of `unread` as it uses them. Tensors and keys go by their usual names."""
 
-    def __init__(self, contents: Contents, row: Architecture, index: int) -> None:
-        self.path, self.metadata = contents.paths[0], contents.metadata
-        self.architecture, self.row, self.index = contents.architecture, row, index
-        self.missing, self.in_any_block = contents.missing_shards, contents.names_in_blocks
-        self.unread = dict(contents.blocks.get(index, {}))
+    def __init__(self, contents: Contents, row: Architecture, dialect: Dialect, index: int) -> None:
+        self.path, self.architecture = contents.paths[0], contents.architecture
+        self.row, self.dialect, self.index = row, dialect, index
+        self.missing = contents.missing_shards
+        self.in_any_block = dialect.usual_names(dict.fromkeys(contents.names_in_blocks))
+        self.block = dialect.usual_names(contents.blocks.get(index, {}))
+        self.unread = {
+            name: tensor
+            for name, tensor in self.block.items()
+            if not (name in row.outside or roles.OUTSIDE_LAYER.fullmatch(name))
+        }
 
     def layer(self, pool: ExpertPool) -> MoeLayer:
         """Raises ModelError if even the routed experts cannot run."""
         try:
+            self.stack_separate_experts()
             experts = self.experts("exps", pool)
-            self.refuse_unread(r"ffn_(gate|up|down|gate_up)_exps\..*", CONVERT_AGAIN)
+            for name, tensor in self.unread.items():
+                if not roles.OUTSIDE_EXPERTS.fullmatch(name):
+                    raise self.unexplained(tensor, DECLARE_OUTSIDE.format(name))
             try:
                 return self.whole_layer(experts)
             except ModelError as refusal:
@@ -48,8 +79,9 @@ class BlockReader:
     def whole_layer(self, experts: Experts) -> MoeLayer:
         if self.row.experts_only:
             raise self.error(f"cannot be run from x alone: {self.row.experts_only}", USE_EXPERTS)
-        if any(name.startswith(("ffn_latent_", "ffn_routed_")) for name in self.unread):
-            raise self.error("runs its experts between latent projections", USE_EXPERTS)
+        if latent := [t.name for name, t in self.unread.items() if roles.LATENT.fullmatch(name)]:
+            cause = f"runs its experts between latent projections ({', '.join(latent)})"
+            raise self.error(cause, USE_EXPERTS)
         declared = {"embedding_length": experts.hidden}
         if self.row.same_count_in_every_layer:
             declared["expert_count"] = experts.count
@@ -62,21 +94,32 @@ class BlockReader:
         if shared and self.row.shared == "gated":
             vector = self.tensor("ffn_gate_inp_shexp.weight")
             gate = Projection(vector[None] if len(vector.shape) == 1 else vector)
-        self.refuse_unread(r"(ffn_|exp_probs_b).*", USE_EXPERTS)
+        for tensor in self.unread.values():
+            raise self.unexplained(tensor, USE_EXPERTS)
         return MoeLayer(experts, router, shared, gate)
 
     def error(self, cause: str, remedy: str = CONVERT_AGAIN) -> ModelError:
         return ModelError(self.path, f"block {self.index} ({self.architecture}) {cause}", remedy)
 
-    def refuse_unread(self, pattern: str, remedy: str) -> None:
-        for name, tensor in self.unread.items():
-            if re.fullmatch(pattern, name) and not _OUTSIDE.fullmatch(name):
-                raise self.error(f"has {tensor.name}, whose part in it is not implemented", remedy)
+    def unexplained(self, tensor: Tensor, remedy: str) -> ModelError:
+        return self.error(f"has {tensor.name}, whose part in it is not implemented", remedy)
 
-    def number(self, key: str, default: float | None = None, owner: str = "") -> Any:
+    def stack_separate_experts(self) -> None:
+        """Where each expert has tensors of its own, makes the usual stacks of them."""
+        counts: dict[tuple[str, str], int] = defaultdict(int)
+        for match in filter(None, map(roles.OF_ONE_EXPERT.fullmatch, self.unread)):
+            counts[match[1], match[3]] += 1
+        for (part, suffix), found in counts.items():
+            name = f"ffn_{part}_exps.{suffix}"
+            if name not in self.unread:
+                ids = range(max(found, self.count("expert_count", 0)))
+                tensors = [self.tensor(f"ffn_{part}.{expert}.{suffix}") for expert in ids]
+                self.unread[name] = stack(tensors, f"blk.{self.index}.ffn_{part}.*.{suffix}")
+
+    def number(self, key: str, default: float | None = None) -> Any:
         """The key's value, or this block's entry where it is a list."""
-        name = f"{owner or self.architecture}.{key}"
-        value = self.metadata.get(name, default)
+        name, value = self.dialect.lookup(key)
+        value = default if value is None else value
         if value is None:
             raise self.error(f"needs the key {name}, which is missing")
         if isinstance(value, list) and self.index < len(value):
@@ -86,8 +129,8 @@ class BlockReader:
         return value
 
     def setting(self, name: str, key: str, default: float) -> Any:
-        """Where the architecture fixes it, only a key that `moe-cpu pack` wrote can change it."""
-        return self.number(key, default, "" if name in self.row.reads else "moe_cpu")
+        """Where the architecture fixes it, only an override, as `moe-cpu pack` writes, counts."""
+        return self.number(key if name in self.row.reads else OVERRIDE + key, default)
 
     def count(self, key: str, default: int | None = None) -> int:
         value = self.number(key, default)
@@ -117,19 +160,15 @@ class BlockReader:
             self.floats(f"{stem}.scale", likely=weight.type == "NVFP4"),
         )
 
-    def gate_and_up(self, kind: str) -> tuple[Projection | None, Projection, bool]:
-        """The last item tells whether the file stores them fused."""
+    def gate_and_up(self, kind: Kind) -> tuple[Projection | None, Projection]:
         if not self.row.has_gate:
-            return None, self.projection(f"ffn_up_{kind}"), False
-        if f"ffn_gate_up_{kind}.weight" in self.unread:
-            fused = self.projection(f"ffn_gate_up_{kind}")
-        elif kind == "shexp" and self.architecture == "granite_swa":
-            fused = self.projection("ffn_up_shexp")
-        else:
-            return self.projection(f"ffn_gate_{kind}"), self.projection(f"ffn_up_{kind}"), False
-        return *fused.halves(), True
+            return None, self.projection(f"ffn_up_{kind}")
+        if f"ffn_gate_up_{kind}.weight" not in self.unread:
+            return self.projection(f"ffn_gate_{kind}"), self.projection(f"ffn_up_{kind}")
+        fused = self.projection(f"ffn_gate_up_{kind}")
+        return _alternate_rows(fused) if self.dialect.alternates else fused.halves()
 
-    def activation(self, kind: str, fused: bool) -> Activation:
+    def activation(self, kind: Kind) -> Activation:
         name = self.row.activation
         if name == "situ":
             limits = (
@@ -143,15 +182,13 @@ class BlockReader:
         if kind == "shexp":
             inherited = limit if name == "swiglu_clamp_before" else 0
             limit = self.number("swiglu_clamp_shexp", inherited) if self.row.clamps_shared else 0
-        return Activation(name, limit) if limit > 1e-6 and not fused else Activation()
+        return Activation(name, limit) if limit > 1e-6 else Activation()
 
-    def experts(self, kind: str, pool: ExpertPool) -> Experts:
-        gate, up, fused = self.gate_and_up(kind)
+    def experts(self, kind: Kind, pool: ExpertPool) -> Experts:
         return Experts(
-            gate,
-            up,
+            *self.gate_and_up(kind),
             self.projection(f"ffn_down_{kind}"),
-            activation=self.activation(kind, fused),
+            activation=self.activation(kind),
             weights_input=self.row.weights_input and kind == "exps",
             pool=pool,
         )
@@ -170,25 +207,22 @@ class BlockReader:
         default = self.row.gating
         code = self.count("expert_gating_func", 0) if "gating" in self.row.reads else 0
         if code == 0 and default is not None:
-            return "sigmoid" if self.is_glm_lite() else default
+            return default
         if not 1 <= code <= len(GATINGS):
             raise self.error(f"needs an expert_gating_func from 1 to 4, not {code or 'none'}")
         return GATINGS[code - 1]
 
-    def is_glm_lite(self) -> bool:
-        """Early GLM-4.7-Flash files have no gating key, and llama.cpp knows them by their size."""
-        return (
-            self.architecture in ("deepseek2", "mistral4")
-            and self.number("block_count", 0) - self.number("nextn_predict_layers", 0) in (47, 48)
-            and self.number("vocab_size", self.metadata.get("tokenizer.vocab_size", 0)) == 154880
-        )
+    def groups(self) -> tuple[int, int]:
+        """How many groups the experts form, and how many of them a token uses."""
+        count = self.count("expert_group_count", 1) if self.row.uses_groups else 1
+        return count, self.count("expert_group_used_count", 0)
 
     def router(self) -> Router:
         row = self.row
         selection_bias = None
         if row.selection_bias != "none":
-            name = "exp_probs_b" if "exp_probs_b" in self.unread else "exp_probs_b.bias"
-            selection_bias = self.floats(name, row.selection_bias == "required", likely=True)
+            required = row.selection_bias == "required"
+            selection_bias = self.floats("exp_probs_b.bias", required, likely=True)
         return Router(
             Projection(
                 self.tensor("ffn_gate_inp.weight"), self.floats("ffn_gate_inp.bias", row.has_biases)
@@ -199,7 +233,6 @@ class BlockReader:
             self.setting("scale", "expert_weights_scale", 1.0) or 1.0,
             selection_bias,
             row.selects_on_logits,
-            self.count("expert_group_count", 1) if row.uses_groups else 1,
-            self.count("expert_group_used_count", 0),
+            *self.groups(),
             row.least_sum,
         )

@@ -16,6 +16,7 @@ from moe_cpu.files.tensors import UnusableTensor
 from moe_cpu.layers.layer import MoeLayer
 from moe_cpu.models.architectures import ARCHITECTURES, Architecture
 from moe_cpu.models.blocks import BlockReader
+from moe_cpu.models.spellings import ALIASES, Dialect
 from moe_cpu.weights.tensor import Tensor
 
 
@@ -23,9 +24,14 @@ class _Layers(Mapping[int, MoeLayer]):
     """A layer is checked, and may raise ModelError, when it is first asked for."""
 
     def __init__(
-        self, contents: Contents, row: Architecture | None, pool: ExpertPool | None
+        self, contents: Contents, architecture: Architecture | str | None, pool: ExpertPool | None
     ) -> None:
-        self._contents, self._row, self._pool = contents, row, pool
+        self._contents, self._pool = contents, pool
+        name = architecture if isinstance(architecture, str) else contents.architecture
+        self.usual_name = ALIASES.get(name, name)
+        known = ARCHITECTURES.get(self.usual_name)
+        self._row = architecture if isinstance(architecture, Architecture) else known
+        self._dialect = Dialect(contents.metadata, contents.architecture, name)
         self._indices = contents.moe_blocks()
         self._built: dict[int, MoeLayer] = {}
         self.closed = False
@@ -43,18 +49,29 @@ class _Layers(Mapping[int, MoeLayer]):
         return len(self._indices)
 
     def _build(self, index: int) -> MoeLayer:
+        return self.reader(index).layer(self._pool or default_pool())
+
+    def refuse_companion(self) -> None:
+        kind = self._contents.companion
+        if kind and not (kind.has_layers and self._row and self._indices):
+            cause = f"this is {kind.what}, and not a model whose layers can be run"
+            raise ModelError(self._contents.paths[0], cause, kind.remedy)
+
+    def reader(self, index: int) -> BlockReader:
         contents = self._contents
         if self.closed:
             raise ValueError("the model is closed")
+        self.refuse_companion()
         if index not in self:
             raise KeyError(f"block {index!r} is not one of the MoE blocks, {self._indices}")
         if self._row is None:
             raise ModelError(
                 contents.paths[0],
                 f"the architecture {contents.architecture!r} is not known, and is not guessed at",
-                "Describe it with load(path, architecture=moe_cpu.Architecture(...))",
+                "Name one with the same MoE block in --architecture or load(architecture=...), "
+                "or describe it with moe_cpu.Architecture(...)",
             )
-        return BlockReader(contents, self._row, index).layer(self._pool or default_pool())
+        return BlockReader(contents, self._row, self._dialect, index)
 
     def close(self) -> None:
         self.closed = True
@@ -66,17 +83,35 @@ class Model:
     """A GGUF file or its shards, mapped read-only. `load` makes one."""
 
     def __init__(
-        self, contents: Contents, row: Architecture | None, pool: ExpertPool | None
+        self, contents: Contents, architecture: Architecture | str | None, pool: ExpertPool | None
     ) -> None:
-        self._contents, self._row = contents, row
+        if isinstance(architecture, str) and architecture not in (*ARCHITECTURES, *ALIASES):
+            known = ", ".join(sorted((*ARCHITECTURES, *ALIASES)))
+            raise ValueError(f"the architecture {architecture!r} is not one of {known}")
+        if not isinstance(architecture, Architecture | str | None):
+            raise TypeError(f"architecture is a name or an Architecture, not {architecture!r}")
+        self._contents, self._loaded_as = contents, architecture
         self.paths: list[Path] = contents.paths
         self.path = self.paths[0]
         self.missing_shards: list[Path] = contents.missing_shards
         self.architecture = contents.architecture
         self.metadata: Mapping[str, Any] = contents.metadata
         self.tensors: Mapping[str, Tensor] = MappingProxyType(contents)
-        self._layers = _Layers(contents, row, pool)
+        self._layers = _Layers(contents, architecture, pool)
         self.layers: Mapping[int, MoeLayer] = self._layers
+        # llama.cpp's name for it, which is the key into ARCHITECTURES.
+        self.base_architecture = self._layers.usual_name
+
+    def block_reader(self, index: int) -> BlockReader:
+        """An MoE block's tensors and keys under their usual names, however the file spells them."""
+        return self._layers.reader(index)
+
+    def require_layers(self) -> None:
+        """Raises ModelError, saying what the file is, if it has no MoE layers."""
+        self._layers.refuse_companion()
+        if not self.layers:
+            remedy = "Give a mixture-of-experts model, or use moe_cpu.matmul on its tensors"
+            raise ModelError(self.path, "the model has no MoE layers", remedy)
 
     def moe_tensors(self, index: int) -> list[Tensor]:
         """The router, expert and shared-expert tensors of a block, whether or not it can run."""
@@ -93,12 +128,13 @@ class Model:
             ids = routed._checked_ids(
                 np.arange(routed.count) if experts is None else np.ravel(experts)
             )
-            for tensor in self.moe_tensors(index):
-                if len(tensor.shape) == 3:
-                    for expert in np.unique(ids[ids >= 0]):
-                        residency.touch(tensor.packed[expert])
-                elif experts is None:
-                    residency.touch(tensor.packed)
+            if experts is None:
+                wanted = [tensor.packed for tensor in self._usable_moe_tensors(index)]
+            else:
+                stacks = [projection.weight.packed for projection in routed.projections]
+                wanted = [packed[id] for packed in stacks for id in np.unique(ids[ids >= 0])]
+            for packed in wanted:
+                residency.touch(packed)
 
     def close(self) -> None:
         """Later use raises. The files are unmapped once running jobs and held arrays let go."""
@@ -113,7 +149,7 @@ class Model:
         """A model pickles as its path. The copy maps the same files, and uses the default pool."""
         if self._layers.closed:
             raise ValueError("the model is closed")
-        return _reopen, (self._contents.location, self._contents.versions, self._row)
+        return _reopen, (self._contents.location, self._contents.versions, self._loaded_as)
 
     def __enter__(self) -> Self:
         return self
@@ -124,8 +160,11 @@ class Model:
     def __repr__(self) -> str:
         return f"Model({str(self.path)!r}, {self.architecture!r}, {len(self.layers)} MoE layers)"
 
+    def _usable_moe_tensors(self, index: int) -> list[Tensor]:
+        return [t for t in self.moe_tensors(index) if not isinstance(t, UnusableTensor)]
+
     def _lock(self) -> None:
-        wanted = [tensor for index in self.layers for tensor in self.moe_tensors(index)]
+        wanted = [tensor for index in self.layers for tensor in self._usable_moe_tensors(index)]
         wanted = [t for t in wanted or self.tensors.values() if not isinstance(t, UnusableTensor)]
         try:
             for tensor in wanted:
@@ -140,11 +179,13 @@ class Model:
             ) from None
 
 
-def _reopen(path: Path, versions: dict[str, tuple[int, int]], row: Architecture | None) -> Model:
+def _reopen(
+    path: Path, versions: dict[str, tuple[int, int]], architecture: Architecture | str | None
+) -> Model:
     contents = Contents(path)
     if not versions.items() <= contents.versions.items():
         raise ModelError(path, "the file has changed since the model was pickled", "Load it again")
-    return Model(contents, row, None)
+    return Model(contents, architecture, None)
 
 
 def load(
@@ -159,12 +200,7 @@ def load(
     `architecture` is a row, or a known name, to use instead of the file's. `lock` pins the MoE
     tensors in RAM, or all the tensors of a dense model.
     """
-    if isinstance(architecture, str):
-        if architecture not in ARCHITECTURES:
-            raise ValueError(f"{architecture!r} is not one of {', '.join(ARCHITECTURES)}")
-        architecture = ARCHITECTURES[architecture]
-    contents = Contents(path)
-    model = Model(contents, architecture or ARCHITECTURES.get(contents.architecture), pool)
+    model = Model(Contents(path), architecture, pool)
     if lock:
         model._lock()
     return model

@@ -33,7 +33,7 @@ def dequantize(tensor: Tensor) -> Doubles:
 def project(projection: Projection, x: Doubles, expert: int = 0) -> Doubles:
     weight = projection.weight
     matrix = np.atleast_2d(dequantize(weight[expert] if len(weight.shape) == 3 else weight))
-    y = x @ matrix.T
+    y: Doubles = x @ matrix.T
     if projection.scale is not None:
         y *= np.ravel(projection.scale)[expert]
     if projection.bias is not None:

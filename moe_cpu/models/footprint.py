@@ -1,0 +1,100 @@
+"""How much memory a model takes and a token reads, and how much there is."""
+
+import os
+import sys
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+lazy import psutil
+
+from moe_cpu.files.contents import Contents
+from moe_cpu.models import roles
+
+# Tables of which a token reads only its own rows.
+_LOOKED_UP = ("token_embd", "position_embd", "tid2eid", "engram_embd")
+# Ollama keeps these in the model's file: vision and audio encoders, and multi-token prediction.
+_NOT_FOR_TEXT = ("v.", "a.", "s.", "mm.", "mtp.")
+
+
+class Footprint(NamedTuple):
+    """In bytes. With shards missing, the blocks in them are taken to be like the others."""
+
+    total: int
+    read_by_moe_layers: int  # for one token
+    read_by_the_rest: int  # attention, dense layers and the head; not the KV cache
+
+
+def _routed_share(contents: Contents, index: int) -> float:
+    """The fraction of a block's routed experts that one token uses."""
+    top_k = contents.metadata.get(f"{contents.architecture}.expert_used_count")
+    if isinstance(top_k, list) and index < len(top_k):
+        top_k = top_k[index]
+    block = contents.moe_tensors(index)
+    stacks = [t.shape[0] for name, t in block.items() if "_exps." in name and len(t.shape) == 3]
+    separate = {match[2] for name in block if (match := roles.OF_ONE_EXPERT.fullmatch(name))}
+    count = max(stacks, default=len(separate))
+    return top_k / count if isinstance(top_k, int) and 0 < top_k < count else 1
+
+
+def _of_block(contents: Contents, index: int) -> Footprint:
+    tensors, moe = contents.blocks[index], contents.moe_tensors(index)
+    share, in_moe, in_rest = _routed_share(contents, index), 0, 0
+    for name, tensor in tensors.items():
+        if any(word in name for word in _LOOKED_UP):
+            continue
+        if name not in moe:
+            in_rest += tensor.nbytes
+        elif "exps." in name or roles.OF_ONE_EXPERT.fullmatch(name):
+            in_moe += round(tensor.nbytes * share)
+        else:
+            in_moe += tensor.nbytes
+    return Footprint(sum(tensor.nbytes for tensor in tensors.values()), in_moe, in_rest)
+
+
+def footprint(contents: Contents) -> Footprint | None:
+    """None if no whole block has been downloaded yet."""
+    blocks = {index: _of_block(contents, index) for index in contents.blocks}
+    if contents.missing_shards:
+        layers = [index for index in contents.moe_blocks() if index in blocks]
+        if not layers:
+            return None
+        fullest = max(layers, key=lambda index: len(contents.moe_tensors(index)))
+        for index in contents.moe_blocks():
+            if len(contents.moe_tensors(index)) < len(contents.moe_tensors(fullest)):
+                blocks[index] = blocks[fullest]
+    extra = contents.count("nextn_predict_layers")  # which plain decoding does not run
+    end = contents.count("block_count") - extra if extra and not contents.companion else sys.maxsize
+    run = [block for index, block in blocks.items() if index < end]
+    outside = {name: t.nbytes for name, t in contents.items() if not name.startswith("blk.")}
+    read = {
+        name: size
+        for name, size in outside.items()
+        if not name.startswith(_NOT_FOR_TEXT) and not any(word in name for word in _LOOKED_UP)
+    }
+    read.setdefault("output.weight", outside.get("token_embd.weight", 0))  # a tied head
+    return Footprint(
+        sum(outside.values()) + sum(block.total for block in blocks.values()),
+        sum(block.read_by_moe_layers for block in run),
+        sum(read.values()) + sum(block.read_by_the_rest for block in run),
+    )
+
+
+def physical_memory() -> int:
+    if sys.platform == "linux":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        return psutil.virtual_memory().total
+
+
+def container_memory(root: Path = Path("/")) -> int | None:
+    """The lowest limit among this process's cgroups and their parents, if there is one."""
+    limits, listing = [], root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        group = PurePosixPath(name.lstrip("/"))
+        names = ["memory.limit_in_bytes"] if controllers else ["memory.max", "memory.high"]
+        for ancestor in (group, *group.parents):
+            for file in (root / "sys/fs/cgroup" / controllers / ancestor / n for n in names):
+                if os.access(file, os.R_OK) and (text := file.read_text().strip()).isdigit():
+                    limits.append(int(text))
+    return min(limits, default=None)
