@@ -19,6 +19,7 @@ from moe_cpu.bench.plot import plot_times
 from moe_cpu.bench.race import PEERS, UNCACHED_BYTES, Runner, in_turn, peers, race, roof
 from moe_cpu.cli.common import (
     Report,
+    add_architecture,
     layer_shape,
     moe_model,
     positive,
@@ -55,6 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="save a plot",
     )
+    add_architecture(parser)
 
 
 def _alike_layers(model: Model) -> list[Experts]:
@@ -133,9 +135,13 @@ def _best_threads(seconds: dict[str, float]) -> int:
 def execute(arguments: argparse.Namespace) -> Report:
     if arguments.plot:
         require_extra("plot", "matplotlib")
-        check_target(arguments.plot, overwrite=True)
     stand_in = synthetic.SHAPES["flash-next"]
-    with ExpertPool() as pool, moe_model(arguments.model, pool, stand_in, 1) as model:
+    with (
+        ExpertPool() as pool,
+        moe_model(arguments.model, pool, stand_in, 1, arguments.architecture) as model,
+    ):
+        if arguments.plot:
+            check_target(arguments.plot, True, model.paths)
         layers, shape = _alike_layers(model), layer_shape(model, min(model.layers))
         window = partial(_window, np.random.default_rng(0), shape)
         times = _time_paths(layers, window, arguments.rounds)
