@@ -30,7 +30,7 @@ from moe_cpu.cli.info import machine
 from moe_cpu.engine import ExpertPool
 from moe_cpu.engine.cores import default_threads
 from moe_cpu.engine.settings import MAX_NT_GUARD
-from moe_cpu.files.writer import check_target
+from moe_cpu.files.target import check_target
 from moe_cpu.kernels import available_isas
 from moe_cpu.layers.experts import Experts
 from moe_cpu.layers.windows import Floats, Ids

@@ -20,8 +20,6 @@ from moe_cpu.files.values import encode, encode_text
 from moe_cpu.weights.formats import FORMATS
 from moe_cpu.weights.tensor import Tensor
 
-__all__ = ["TensorStream", "check_target", "whole_file", "write_gguf"]
-
 MAX_ALIGNMENT = 1 << 24
 _SPLIT_KEYS = frozendict(
     {"split.no": np.uint16, "split.count": np.uint16, "split.tensors.count": np.int32}
