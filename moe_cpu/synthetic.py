@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from moe_cpu.engine import ExpertPool
 from moe_cpu.files.writer import write_gguf
 from moe_cpu.layers.windows import Floats, Ids
 from moe_cpu.models.model import Model, load
-from moe_cpu.weights.formats import FORMATS
+from moe_cpu.weights.formats import FORMATS, Format
 from moe_cpu.weights.quantizers import QUANTIZERS, quantize
 from moe_cpu.weights.tensor import Tensor
 
@@ -37,21 +38,44 @@ SHAPES = {
 }
 
 
+def _picked_blocks(
+    rng: np.random.Generator, format: Format, count: int, width: int, size: float
+) -> NDArray[np.uint8]:
+    """Rows of those random blocks whose scales happen to give weights of about this size."""
+    blocks = rng.integers(0, 256, (8192, format.block_bytes), np.uint8)
+    values = Tensor(blocks, format.name, (len(blocks), format.block_weights)).dequantize()
+    with np.errstate(all="ignore"):
+        distance = np.abs(np.log(np.abs(values).max(axis=1) / (2.5 * size)))
+    best = blocks[np.argsort(distance)[:64]]
+    return best[rng.integers(0, 64, (count, width // format.block_weights))]
+
+
+def _scaled_rows(
+    rng: np.random.Generator, format: Format, count: int, width: int, size: float
+) -> NDArray[np.uint8]:
+    """Rows of random blocks, each behind the scale that gives its weights this size."""
+    rows = rng.integers(0, 256, (count, format.row_bytes(width)), np.uint8)
+    scales = rows[:, : format.row_header_bytes].view(f"f{format.row_header_bytes}")
+    scales[:] = 1
+    scales[:, 0] = size / Tensor(rows, format.name, (count, width)).dequantize().std(axis=1)
+    return rows
+
+
 def random_tensor(type: str, shape: Sequence[int], seed: int = 0) -> Tensor:
     """Weights of about 1 / sqrt(width). A large tensor repeats a few hundred rows."""
     rng = np.random.default_rng(seed)
     width, count = shape[-1], math.prod(shape[:-1])
-    distinct, size = min(count, 509), width**-0.5
+    distinct, size, format = min(count, 509), width**-0.5, FORMATS[type]
     if type in QUANTIZERS:
         rows = quantize(rng.standard_normal((distinct, width), np.float32) * size, type).packed
-    else:  # of random blocks, those whose scales happen to give weights of that size
-        format = FORMATS[type]
-        blocks = rng.integers(0, 256, (8192, format.block_bytes), np.uint8)
-        values = Tensor(blocks, type, (len(blocks), format.block_weights)).dequantize()
-        with np.errstate(all="ignore"):
-            distance = np.abs(np.log(np.abs(values).max(axis=1) / (2.5 * size)))
-        best = blocks[np.argsort(distance)[:64]]
-        rows = best[rng.integers(0, 64, (distinct, width // format.block_weights))]
+    elif format.row_header_bytes:
+        rows = _scaled_rows(rng, format, distinct, width, size)
+    elif format.block_bytes == 1:  # a float whose bytes ascend with its magnitude, below a sign bit
+        values = rng.standard_normal((distinct, width)) * size
+        magnitudes = Tensor(np.arange(126, dtype=np.uint8), type, (126,)).dequantize()
+        rows = (np.searchsorted(magnitudes, np.abs(values)) + 128 * (values < 0)).astype(np.uint8)
+    else:
+        rows = _picked_blocks(rng, format, distinct, width, size)
     return Tensor(
         rows if count == distinct else rows[rng.integers(0, distinct, count)], type, shape
     )

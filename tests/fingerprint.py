@@ -48,7 +48,19 @@ def ordinary_blocks(type_name):
     return blocks[(peaks > np.float32(1e-3).view(np.int32)) & (peaks < 0x3F000000)]
 
 
+def scaled_rows(label, type_name, *shape):
+    """Random blocks, behind row scales that keep the weights below 1. Rows repeat after 251."""
+    format, count = FORMATS[type_name], math.prod(shape[:-1])
+    header, size = format.row_header_bytes, format.row_bytes(shape[-1])
+    rows = random_bytes(label, 251 * size).reshape(251, size).copy()
+    scales = floats(label, 251, 1) * np.float32(2 ** (-8 - 2 * header))
+    rows[:, :header] = scales.astype(f"<f{header}").view(np.uint8)
+    return Tensor(np.resize(rows, (count, size)), type_name, shape)
+
+
 def weights(label, type_name, *shape):
+    if FORMATS[type_name].row_header_bytes:
+        return scaled_rows(label, type_name, *shape)
     blocks = ordinary_blocks(type_name)
     count = math.prod(shape) // FORMATS[type_name].block_weights
     picks = random_bytes(label, 2 * min(count, 65521)).view("<u2") % len(blocks)
@@ -62,7 +74,7 @@ def tokens(count, width):
 
 
 def matmul_results(type_name, pool):
-    width = 768 + 5 * (type_name == "F16")
+    width = 768 + 5 * (type_name in ("F16", "F8_E4M3"))
     tensor, x = weights("matrix", type_name, 67, width), tokens(70, width)
     products = [
         moe_cpu.matmul(tensor[:rows], x[-count:], pool=pool)

@@ -15,7 +15,7 @@ from moe_cpu.weights.formats import FORMATS
 
 ROOT = Path(__file__).parent.parent
 SMALL = Shape(hidden=128, width=64, experts=8, top_k=2)
-FLOAT_TYPES = ("F32", "F16", "BF16")
+FLOAT_TYPES = ("F32", "F16", "BF16", "F8_E4M3")
 QUANTIZED_TYPES = [name for name in moe_cpu.supported_types() if name not in FLOAT_TYPES]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc or forks")
 

@@ -37,7 +37,7 @@ def test_models_md_lists_the_formats():
             f"{8 * size / weights:.3g}",
             "yes" if name in QUANTIZERS else "no",
         ]
-        for name, type_id, weights, size in map(FORMATS.get, moe_cpu.supported_types())
+        for name, type_id, weights, size, _ in map(FORMATS.get, moe_cpu.supported_types())
     }
 
 

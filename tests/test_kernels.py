@@ -93,7 +93,7 @@ def test_every_tile_size_and_batch_boundary(pools, rng):
         check_everywhere(random_tensor(type_name, (20, 256)), x, pools, (*range(1, 14), 64, 65))
 
 
-@pytest.mark.parametrize("type_name", ["Q2_0", "Q4_K", "F32"])
+@pytest.mark.parametrize("type_name", ["Q2_0", "Q4_K", "F32", "IQ2_KS", "IQ4_KT"])
 def test_each_lane_may_take_a_long_run_of_rows(type_name, pools, rng):
     check_everywhere(random_tensor(type_name, (1109, 256)), whole_numbers(rng, 5, 256), pools)
 
@@ -103,11 +103,14 @@ def test_random_bytes_reach_every_code_grid_entry_and_sign(type_name, pools, rng
     """100,000 runs of eight weights, for grids of at most 2,048 entries and 256 signs."""
     format = FORMATS[type_name]
     count = 8 * 100_000 // format.block_weights
-    blocks = tame_blocks(rng.integers(0, 256, (4 * count, format.block_bytes), np.uint8), type_name)
+    size = format.row_bytes(format.block_weights)
+    blocks = tame_blocks(rng.integers(0, 256, (4 * count, size), np.uint8), type_name)
     per_row = 256 // format.block_weights
     assert len(blocks) >= count
     tensor = Tensor(blocks[: count // per_row * per_row], type_name, (count // per_row, 256))
-    assert np.array_equal(tensor.dequantize(), reference.dequantize(tensor))
+    # These types' weights have more bits than a float32.
+    rounding = 2**-22 if format.row_header_bytes == 4 or type_name == "IQ6_K" else 0
+    assert np.allclose(tensor.dequantize(), reference.dequantize(tensor), rtol=rounding, atol=0)
     check_everywhere(tensor, whole_numbers(rng, 3, 256), pools, (1, 2))
 
 
@@ -115,7 +118,7 @@ def test_random_bytes_reach_every_code_grid_entry_and_sign(type_name, pools, rng
 def test_extreme_codes_with_activations_of_one_sign_do_not_saturate(type_name, pools):
     """Blocks of one repeated byte, and of two, where one stretch holds the signs or scales."""
     format = FORMATS[type_name]
-    size = format.block_bytes
+    size = format.row_bytes(format.block_weights)
     cuts = (
         np.arange(size)
         < np.array([0, 2, 4, size // 3, size // 2, 66, 74, size - 4, size - 2])[:, None]
@@ -131,7 +134,7 @@ def test_extreme_codes_with_activations_of_one_sign_do_not_saturate(type_name, p
     check_everywhere(Tensor(blocks, type_name, values.shape), x, pools, (1, 2))
 
 
-@pytest.mark.parametrize("type_name", ["F16", "BF16", "MXFP4", "NVFP4"])
+@pytest.mark.parametrize("type_name", ["F16", "BF16", "F8_E4M3", "MXFP4", "NVFP4"])
 def test_every_float_encoding_dequantises_exactly(type_name):
     size = FORMATS[type_name].block_bytes
     packed = np.arange(1 << 16, dtype=np.uint16)
@@ -139,7 +142,7 @@ def test_every_float_encoding_dequantises_exactly(type_name):
         packed = np.full((256, size), 0x91, np.uint8)
         packed[:, 0] = np.arange(256)
     tensor = Tensor(
-        packed, type_name, (256, 256 if size == 2 else FORMATS[type_name].block_weights)
+        packed, type_name, (256, packed.nbytes // 256 // size * FORMATS[type_name].block_weights)
     )
     with np.errstate(all="ignore"):
         assert np.array_equal(tensor.dequantize(), reference.dequantize(tensor), equal_nan=True)

@@ -22,7 +22,7 @@ from moe_cpu.weights.tensor import Tensor
 
 type Build = Path | None
 Pointer = ctypes.c_void_p
-_LAST_LLAMA_CPP_TYPE = FORMATS["Q2_0"].type_id
+_LAST_LLAMA_CPP_TYPE = FORMATS["F8_E4M3"].type_id
 _IK_SILU = 10
 _REPACK_BUFFER_TYPE = "_Z35ggml_backend_cpu_repack_buffer_typev"
 _DISCARD_LOG = ctypes.CFUNCTYPE(None)(lambda: None)

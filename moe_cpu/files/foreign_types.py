@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from moe_cpu.weights.formats import FORMATS, IK_FORMATS
+
 _ANOTHER = "Download another quantisation of the model, such as Q4_K_M"
 _NOT_INTERLEAVED = (
     "Use the file that it was repacked from, or download a quantisation whose name "
@@ -16,12 +18,11 @@ class ForeignType(NamedTuple):
 
 
 _IK = {
-    **{97: "Q8_0_X4", 98: "Q8_1_X4", 99: "Q8_2_X4", 133: "Q6_0", 134: "IQ1_BN", 135: "IQ2_BN"},
-    **{136: "Q8_K64", 137: "IQ2_K", 138: "IQ3_K", 139: "IQ4_K", 140: "IQ5_K", 141: "IQ6_K"},
-    **{143: "IQ1_TN", 144: "IQ4_KS", 145: "IQ2_KS", 146: "IQ4_KSS", 147: "Q8_K16", 148: "Q8_K32"},
-    **{149: "Q8_KR8", 150: "Q8_K128", 151: "Q8_KV", 152: "IQ5_KS", 153: "IQ2_KT", 154: "IQ3_KT"},
-    **{155: "IQ4_KT", 156: "IQ3_KS", 157: "IQ2_KL", 158: "IQ1_KT"},
+    **{97: "Q8_0_X4", 98: "Q8_1_X4", 99: "Q8_2_X4", 134: "IQ1_BN", 135: "IQ2_BN"},
+    **{136: "Q8_K64", 150: "Q8_K128", 151: "Q8_KV"},
 }
+# ik_llama.cpp has these ids too, but for activations and a retired type.
+_OTHER_FORKS = {143: "PTQ1_0", 147: "TQP5", 148: "TQP6", 149: "TQP7"}
 _IK_INTERLEAVED = {
     **{202: "Q4_0_R8", 206: "Q5_0_R4", 208: "Q8_0_R8", 210: "Q2_K_R4", 211: "Q3_K_R4"},
     **{212: "Q4_K_R4", 213: "Q5_K_R4", 214: "Q6_K_R4", 216: "IQ2_XXS_R4", 217: "IQ2_XS_R4"},
@@ -41,6 +42,7 @@ FOREIGN_TYPES = frozendict(
         id: ForeignType(name, "of ik_llama.cpp, with interleaved rows", _NOT_INTERLEAVED)
         for id, name in _IK_INTERLEAVED.items()
     }
+    | {id: ForeignType(name, "of a fork of llama.cpp") for id, name in _OTHER_FORKS.items()}
     | {id: ForeignType(name, "which llama.cpp has retired") for id, name in _RETIRED.items()}
     | {
         4: ForeignType(
@@ -53,8 +55,18 @@ FOREIGN_TYPES = frozendict(
 )
 
 
+# Formats that run, by an id that some fork has given to another layout, or may give.
+SHARED_IDS = frozendict({format.type_id: format for format in (FORMATS["F8_E4M3"], *IK_FORMATS)})
+
+
 def unsupported(type_id: int, name: str | None) -> tuple[str, str]:
     """The cause and the remedy for a tensor of this type. `name` is ggml's, if it has one."""
+    if shared := SHARED_IDS.get(type_id):
+        cause = (
+            f"has type {type_id}, but the sizes in the file are not those of {shared.name}: "
+            "another fork of llama.cpp gives this id to its own type, or the file is damaged"
+        )
+        return cause, _ANOTHER
     if foreign := FOREIGN_TYPES.get(type_id):
         cause = f"has the unsupported type {type_id} ({foreign.name}, {foreign.origin})"
         return cause, foreign.remedy

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moe_cpu.errors import ModelError
-from moe_cpu.files.foreign_types import FOREIGN_TYPES, unsupported
+from moe_cpu.files.foreign_types import FOREIGN_TYPES, SHARED_IDS, unsupported
 from moe_cpu.files.header import Header, MappedFile, TensorInfo, buffer_of, map_file
 from moe_cpu.files.signatures import DOWNLOAD_AGAIN, cut_off
 from moe_cpu.kernels import supported_types
@@ -74,6 +74,13 @@ def _layout_of_type_42(metadata: Mapping[str, Any], tensors: list[_Stored]) -> F
     if any(tensor.slack(layouts[1]) < 0 for tensor in tensors):
         return layouts[0]  # Prism's blocks do not fit the widths, or the file is cut off anyway
     return layouts[0] if metadata.get(LAYOUT_OF_TYPE_42) == layouts[0].name else None
+
+
+def _sizes_confirm(format: Format, tensors: list[_Stored]) -> bool:
+    """Whether the tensors with this format's id fill their places. Forks' layouts do not."""
+    with_id = [tensor for tensor in tensors if tensor.info.type_id == format.type_id]
+    witnesses = [tensor for tensor in with_id if not tensor.is_last] or with_id
+    return all(0 <= tensor.slack(format) < tensor.header.alignment for tensor in witnesses)
 
 
 def _rotated_names(metadata: Mapping[str, Any], tensors: list[_Stored]) -> set[str]:
@@ -171,6 +178,7 @@ def map_tensors(headers: list[Header]) -> dict[str, Tensor]:
     type_42 = [stored for stored in everything if stored.info.type_id == _TYPE_42]
     metadata = headers[0].metadata
     formats = {**FORMATS_BY_ID, _TYPE_42: _layout_of_type_42(metadata, type_42)}
+    formats |= {id: None for id, f in SHARED_IDS.items() if not _sizes_confirm(f, everything)}
     rotated = _rotated_names(metadata, everything)
     tensors = {}
     for stored in everything:

@@ -14,6 +14,7 @@ cdef inline int64_t ceil_div(int64_t count, int64_t size) noexcept nogil:
 # The order in which a decoder yields the weights of a span. Activations are stored to match.
 cdef enum Order:
     NATURAL
+    ALTERNATING  # a word takes every second of 8 weights
     BY_FOURS  # a word takes every fourth of 16 weights
     BY_TWOS  # a word takes two neighbours, the later one first, from each half of 16 weights
     # A word is one bit field of four packed bytes. The first four words of a span are fields that

@@ -46,6 +46,8 @@ cdef inline int position(Order order, int word, int byte) noexcept nogil:
         return 16 * (word // 2 % 2) + 4 * byte + 2 * (word % 2) + (word < 4)
     if order == PLANES_OF_8:
         return 8 * byte + 4 * (word // 2 % 2) + word % 2 + 2 * (word < 4)
+    if order == ALTERNATING:
+        return 8 * (word // 2) + 2 * byte + word % 2
     if order == BY_FOURS:
         return 16 * (word // 4) + 4 * byte + word % 4
     if order == BY_TWOS:

@@ -41,6 +41,8 @@ cdef extern from * nogil:
     void transpose_halves(Rows, int offset, floats* out)
     # By the low four bits of each byte of `index`, whose top bit must be clear.
     words lookup(const uint8_t* table, words index)
+    # Each byte from `if_set` or `if_clear`, by one bit of the same byte of `selector`.
+    words choose_bytes(words selector, int bit, words if_set, words if_clear)
     # Both turn each 16-bit index into its 16-bit entry: by scalar loads, and within registers.
     words gather(const words* grid, const words* indices)
     words search(const words* grid, int size, words indices)

@@ -9,7 +9,8 @@ from moe_cpu.layers.layer import MoeLayer
 from moe_cpu.layers.projection import Projection
 from moe_cpu.layers.routing import Router
 from moe_cpu.layers.windows import Ids
-from moe_cpu.weights.formats import FORMATS
+from moe_cpu.testing import ik_formats
+from moe_cpu.weights.formats import FORMATS, IK_FORMATS
 from moe_cpu.weights.tensor import Tensor
 
 Doubles = NDArray[np.float64]
@@ -17,8 +18,19 @@ Doubles = NDArray[np.float64]
 _LEVELS = {"Q1_0": (-1, 1), "Q2_0": (-1, 0, 1, 2), "PQ2_0": (-1, 0, 1, 2)}
 
 
+def _f8_e4m3_by_byte() -> Doubles:
+    exponent, mantissa = np.divmod(np.arange(128), 8)
+    magnitudes = (mantissa / 8 + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - 7)
+    magnitudes[-1] = np.nan
+    return np.concatenate([magnitudes, -magnitudes])
+
+
 def dequantize(tensor: Tensor) -> Doubles:
     packed = np.ascontiguousarray(tensor.packed)
+    if FORMATS[tensor.type] in IK_FORMATS:
+        return ik_formats.dequantize(packed, tensor.type)
+    if tensor.type == "F8_E4M3":
+        return _f8_e4m3_by_byte()[packed]
     if tensor.type not in _LEVELS:
         return gguf.dequantize(packed, gguf.GGMLQuantizationType[tensor.type]).astype(np.float64)
     levels = np.array(_LEVELS[tensor.type], np.float64)

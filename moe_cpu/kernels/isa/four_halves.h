@@ -1,5 +1,10 @@
-/* For ISAs of four lanes: loads of 16-bit values, built on their transpose and low_half. */
+/* For ISAs of four lanes: what is built on their transpose and low_half, or needs no intrinsic. */
 OP words join_parts(const eight_halves *parts) { return (words)parts[0]; }
+
+OP words choose_bytes(words selector, int bit, words if_set, words if_clear) {
+    words is_clear = (words)((bytes)(selector & 0x01010101u << bit) == 0);
+    return (if_clear & is_clear) | (if_set & ~is_clear);
+}
 
 OP floats load_half(Rows rows, int offset) {
     words v = {0};

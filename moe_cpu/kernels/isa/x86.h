@@ -32,6 +32,10 @@ OP words join_parts(const eight_halves *parts) {
     return (words)_mm512_inserti64x4(first, join_eights(parts + 2), 1);
 }
 OP narrow low_halves(words v) { return _mm512_cvtepi32_epi16((raw)v); }
+OP words choose_bytes(words selector, int bit, words if_set, words if_clear) {
+    __mmask64 is_set = _mm512_test_epi8_mask((raw)selector, (raw)splat_word(0x01010101u << bit));
+    return (words)_mm512_mask_blend_epi8(is_set, (raw)if_clear, (raw)if_set);
+}
 #else
 #define X86(name) _mm256_##name
 typedef __m256i raw;
@@ -48,6 +52,9 @@ OP words join_parts(const eight_halves *parts) { return (words)_mm256_set_m128i(
 OP narrow low_halves(words v) {
     raw halves = _mm256_shuffle_epi8((raw)v, _mm256_set1_epi64x(0x0D0C090805040100));
     return lower(_mm256_permute4x64_epi64(halves, 8));
+}
+OP words choose_bytes(words selector, int bit, words if_set, words if_clear) {
+    return (words)_mm256_blendv_epi8((raw)if_clear, (raw)if_set, (raw)(selector << (7 - bit)));
 }
 #endif
 
