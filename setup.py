@@ -61,7 +61,7 @@ def extension(name: str, flags: list[str]) -> Extension:
     return Extension(
         name,
         [source.as_posix()],
-        include_dirs=[source.parent.as_posix()],
+        include_dirs=[source.parent.as_posix(), "."],
         depends=[header.as_posix() for header in source.parent.glob("*.h")],
         extra_compile_args=[*FLAGS, *flags],
         libraries=["m"],
@@ -74,8 +74,9 @@ if machine == "universal2":  # a Mac's Python for two CPUs; an ISA's flags suit 
 isas = ISAS_BY_MACHINE.get(machine, {}) | {"portable": []}
 extensions = [extension(f"moe_cpu.kernels.isa.{isa}", flags) for isa, flags in isas.items()]
 extensions += [
-    extension(f"moe_cpu.{name}", [])
-    for name in ("engine._native", "kernels._cpu", "kernels._two_bit", "files._scan")
+    extension(".".join(source.with_suffix("").parts), [])
+    for source in sorted(Path("moe_cpu").rglob("*.pyx"))
+    if source.parent.name != "isa"
 ]
 setup(
     ext_modules=cythonize(extensions, build_dir="build/cython", compiler_directives=DIRECTIVES),

@@ -6,7 +6,8 @@ from moe_cpu.files.writer import write_gguf
 from moe_cpu.kernels import available_isas, supported_types
 from moe_cpu.layers.experts import Activation, Experts
 from moe_cpu.layers.layer import MoeLayer
-from moe_cpu.layers.projection import Projection, matmul
+from moe_cpu.layers.matmul import Matmul, matmul
+from moe_cpu.layers.projection import Projection
 from moe_cpu.layers.routing import Router
 from moe_cpu.models.architectures import ARCHITECTURES, Architecture
 from moe_cpu.models.model import Model, load
@@ -21,6 +22,7 @@ __all__ = [
     "Architecture",
     "ExpertPool",
     "Experts",
+    "Matmul",
     "Model",
     "ModelError",
     "MoeLayer",

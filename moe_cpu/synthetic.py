@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from moe_cpu.arrays import Floats, Ids
 from moe_cpu.engine import ExpertPool
 from moe_cpu.files.writer import write_gguf
-from moe_cpu.layers.windows import Floats, Ids
 from moe_cpu.models.model import Model, load
 from moe_cpu.weights.formats import FORMATS, Format
 from moe_cpu.weights.quantizers import QUANTIZERS, quantize

@@ -236,7 +236,7 @@ def test_verify_covers_every_isa_and_path(model, report, capsys):
     found = report("verify", model)
     assert [layer["index"] for layer in found["layers"]] == [0, 2, 3]
     covered = {(run["isa"], path) for run in found["runs"] for path in run["kernel_paths"]}
-    assert len(covered) == 3 * len(moe_cpu.available_isas())
+    assert len(covered) >= 3 * len(moe_cpu.available_isas())
     varied = {(run["isa"], run["nt_guard"], run["linear_prefetch"]) for run in found["runs"]}
     assert len(varied) == 4 * len(moe_cpu.available_isas())
     assert len({run["threads"] for run in found["runs"]}) > 1

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from moe_cpu.engine.cores import default_threads
+from moe_cpu.threads.cores import default_threads
 from tests.support import linux_only
 
 pytestmark = linux_only

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 import moe_cpu
-from moe_cpu.engine._native import ACTIVATION_KINDS
+from moe_cpu.engine.builder import ACTIVATION_KINDS
 from moe_cpu.models.spellings import ALIASES
 from moe_cpu.weights.formats import FORMATS
 from moe_cpu.weights.quantizers import QUANTIZERS

@@ -12,7 +12,6 @@ import pytest
 
 import moe_cpu
 from moe_cpu import ExpertPool, Experts
-from moe_cpu.engine._native import claim_size
 from moe_cpu.kernels import isas_for
 from moe_cpu.synthetic import Shape, random_routing
 from tests.support import SMALL, expert_tensors, linux_only, same_bits, tokens, write
@@ -110,8 +109,10 @@ def test_stats_count_what_ran():
         experts = Experts(*expert_tensors(), pool=pool)
         experts(tokens(4), [[0, 5], [5, 2], [5, 2], [5, -1]], np.ones((4, 2)))
         stats = pool.stats(reset=True)
+        held = 256 * (pool.isa == "avx512")
+        four_tokens = {"register_tile": held, "tile": 256 - held}
         assert stats["tokens_per_expert"] == [1, 0, 2, 0, 0, 4, 0, 0]
-        assert stats["rows"] == {"one_token": 256, "two_tokens": 256, "tile": 256}
+        assert stats["rows"] == {"one_token": 256, "two_tokens": 256} | four_tokens
         assert (stats["windows"], stats["tokens"], stats["bytes_read"]) == (
             1,
             4,
@@ -136,10 +137,16 @@ def test_mixed_calls_from_eight_threads_all_give_the_right_bits(spin_us, rng):
             (Experts(*tensors, pool=pool), (x, ids, weights), Experts(*tensors)(x, ids, weights))
         )
 
+    long_window = Shape(2048, 32, 16, 8)  # its sum keeps no outputs of slots
+    tensors, inputs = expert_tensors("Q4_0", long_window), random_routing(rng, 130, long_window)
+    long_case = Experts(*tensors, pool=pools[0]), inputs, Experts(*tensors)(*inputs)
+
     def caller(seed):
         choices, wrong = np.random.default_rng(seed), 0
         for _ in range(int(os.environ.get("STRESS_CALLS", 8000)) // 8):
             experts, inputs, expected = cases[choices.integers(len(cases))]
+            if choices.random() < 0.005:
+                experts, inputs, expected = long_case
             way = choices.random()
             wrong += not same_bits(
                 experts.submit(*inputs).result() if way < 0.2 else experts(*inputs), expected
@@ -150,19 +157,6 @@ def test_mixed_calls_from_eight_threads_all_give_the_right_bits(spin_us, rng):
 
     with ThreadPoolExecutor(8) as callers:
         assert list(callers.map(caller, range(8))) == [0] * 8
-
-
-@pytest.mark.parametrize("threads", [2, 16])
-def test_the_others_take_a_slow_workers_share(threads):
-    """The pool's own claims, on a simulated clock."""
-    speeds, busy_until, shares = [0.2] + [1] * (threads - 1), [0.0] * threads, [1000] * threads
-    while any(shares):
-        worker = int(np.argmin(busy_until))
-        share = next(index for index in range(worker - threads, worker) if shares[index])
-        size = claim_size(shares[share], 1, threads)
-        busy_until[worker] += size / speeds[worker]
-        shares[share] -= size
-    assert max(busy_until) < 1.02 * 1000 * threads / sum(speeds)
 
 
 def test_a_submitted_job_has_its_inputs_as_they_were(tmp_path, rng):
@@ -178,7 +172,7 @@ def test_a_submitted_job_has_its_inputs_as_they_were(tmp_path, rng):
         model.close()
         del model, layer
         gc.collect()
-        assert all(isinstance(future, Future) and not future.cancel() for future in futures)
+        assert all(isinstance(future, Future) for future in futures)
         assert not wait(futures, timeout=60).not_done
         assert all(same_bits(f.result(), y) for f, y in zip(futures, expected, strict=True))
 

@@ -69,9 +69,10 @@ def test_many_experts_are_ranked_like_a_stable_sort(experts, top_k, rng):
 
 @pytest.mark.parametrize("poisoned", [0, 40, 99])
 def test_one_nan_among_many_logits_gives_nan_weights(poisoned):
-    logits = np.sin(np.arange(100))
-    logits[poisoned] = np.nan
-    ids, weights = layer_with_logits(logits, 3, gating="sigmoid").route(np.zeros(64))
+    rows = np.sin(np.arange(6400, dtype=np.float32)).reshape(100, 64)
+    rows[poisoned, 7] = np.nan
+    router = Router(moe_cpu.Tensor(rows, "F32", rows.shape), 3, gating="sigmoid")
+    ids, weights = make_layer(router).route(np.ones(64))
     assert ids.tolist() == [0, 1, 2]
     assert np.isnan(weights).all()
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from moe_cpu import ARCHITECTURES, ModelError, Tensor, load
-from moe_cpu.files.header import MappedFile, buffer_of
 from moe_cpu.models.spellings import ALIASES
 from moe_cpu.synthetic import random_routing, random_tensor
+from moe_cpu.weights.mapping import MappedFile, buffer_of
 from tests.support import SMALL, block, keys, same_bits, shared_expert, tokens, write, write_shards
 
 VECTOR = random_tensor("F32", (SMALL.experts,))

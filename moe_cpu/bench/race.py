@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from moe_cpu.arrays import Floats, Ids
 from moe_cpu.bench import ggml
+from moe_cpu.engine.builder import PlanBuilder
 from moe_cpu.layers.experts import Experts
-from moe_cpu.layers.windows import Floats, Ids
 from moe_cpu.weights.tensor import Tensor
 
 type Runner = Callable[..., object]
@@ -54,13 +55,11 @@ def race(
 
 def roof(experts: Experts) -> Runner:
     """Reads the routed experts' bytes once on the same threads, and computes nothing."""
-    engine, plan = experts.pool._current().engine, experts.pool._new_plan()
-    experts._bind(plan, shared=False)
+    plan = PlanBuilder(experts.pool.isa, 1)
+    plan.read(experts, 0)
 
     def read(x: Floats, ids: Ids, weights: Floats) -> None:
-        engine.read_experts(
-            plan, ids[0] if len(ids) == 1 else np.bincount(ids.ravel()).nonzero()[0]
-        )
+        experts.pool.run(plan, len(ids), ids.shape[-1], [ids.astype(np.int32)])
 
     return read
 

@@ -14,6 +14,7 @@ import numpy as np
 from tqdm import tqdm
 
 from moe_cpu import synthetic
+from moe_cpu.arrays import Floats, Ids
 from moe_cpu.bench import ggml
 from moe_cpu.bench.plot import plot_times
 from moe_cpu.bench.race import PEERS, UNCACHED_BYTES, Runner, in_turn, peers, race, roof
@@ -28,13 +29,12 @@ from moe_cpu.cli.common import (
 )
 from moe_cpu.cli.info import machine
 from moe_cpu.engine import ExpertPool
-from moe_cpu.engine.cores import default_threads
 from moe_cpu.engine.settings import MAX_NT_GUARD
 from moe_cpu.files.target import check_target
 from moe_cpu.kernels import available_isas
 from moe_cpu.layers.experts import Experts
-from moe_cpu.layers.windows import Floats, Ids
 from moe_cpu.models.model import Model
+from moe_cpu.threads.cores import default_threads
 
 TOKENS_PER_EXPERT = (1, 2, 3, 4, 8, 32)
 CLOSE = 0.97  # of the best speed

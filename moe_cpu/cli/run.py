@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from moe_cpu import synthetic
+from moe_cpu.arrays import Floats, Ids
 from moe_cpu.cli.common import (
     Report,
     add_architecture,
@@ -24,7 +25,6 @@ from moe_cpu.cli.common import (
 from moe_cpu.engine import ExpertPool
 from moe_cpu.files.target import check_target, whole_file
 from moe_cpu.layers.layer import MoeLayer
-from moe_cpu.layers.windows import Floats, Ids
 from moe_cpu.models.model import Model
 from moe_cpu.testing import reference
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from moe_cpu.arrays import Floats, Ids
 from moe_cpu.cli.common import (
     Report,
     add_architecture,
@@ -27,7 +28,6 @@ from moe_cpu.engine import ExpertPool
 from moe_cpu.files.tensors import UnusableTensor
 from moe_cpu.kernels import available_isas
 from moe_cpu.layers.layer import MoeLayer
-from moe_cpu.layers.windows import Floats, Ids
 from moe_cpu.models.model import Model, load
 from moe_cpu.models.roles import FOR_EACH_EXPERT, OF_ONE_EXPERT
 from moe_cpu.testing import damage, reference

@@ -2,10 +2,12 @@
 
 import numbers
 import os
+from typing import NamedTuple, Self
 
-from moe_cpu.kernels import available_isas
+from moe_cpu.kernels import available_isas, prefers_one_stream
+from moe_cpu.threads.cores import default_threads
+from moe_cpu.threads.team import THREAD_LIMIT
 
-MAX_THREADS = 1024
 MAX_NT_GUARD = 8
 MAX_SPIN_US = 1_000_000
 
@@ -29,9 +31,43 @@ def integer(keyword: str, value: object, default: int, lowest: int, highest: int
     return int(value)
 
 
-def isa(value: object) -> str:
+def _isa(value: object) -> str:
     source, value = _lookup("isa", value)
     choices = available_isas()
     if value is not None and str(value).lower() not in choices:
         raise ValueError(f"{source} is {value!r}; this CPU runs {', '.join(choices)}")
     return choices[0] if value is None else str(value).lower()
+
+
+def switch(keyword: str, value: object, default: bool) -> bool:
+    return bool(integer(keyword, value, default, 0, 1))
+
+
+class Settings(NamedTuple):
+    threads: int
+    isa: str
+    nt_guard: int
+    spin_us: int
+    linear_prefetch: bool
+    borrow_threads: bool
+    profile: bool
+
+    @classmethod
+    def read(
+        cls,
+        threads: object = None,
+        isa: object = None,
+        nt_guard: object = None,
+        spin_us: object = None,
+        linear_prefetch: object = None,
+        borrow_threads: object = None,
+    ) -> Self:
+        return cls(
+            integer("threads", threads, default_threads(), 1, THREAD_LIMIT),
+            _isa(isa),
+            integer("nt_guard", nt_guard, 2, 0, MAX_NT_GUARD),
+            integer("spin_us", spin_us, 500, 0, MAX_SPIN_US),
+            switch("linear_prefetch", linear_prefetch, prefers_one_stream()),
+            switch("borrow_threads", borrow_threads, True),
+            switch("profile", None, False),
+        )

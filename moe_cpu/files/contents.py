@@ -33,6 +33,7 @@ class Contents(dict[str, Tensor]):
         self.companion = companion_kind(headers)
         super().__init__(map_tensors(headers))
         self.paths = [header.path for header in headers]
+        self.watches = [header.data.watch for header in headers]
         self.location = self.paths[0].absolute()
         # The size and time of each file, by name.
         self.versions = {

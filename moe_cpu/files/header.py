@@ -1,20 +1,18 @@
 """The header of one GGUF file. Every count is checked before anything is read or allocated."""
 
-import mmap
-import os
 import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import gguf
-import numpy as np
 
 from moe_cpu.errors import ModelError
 from moe_cpu.files._scan import skip_strings
 from moe_cpu.files.signatures import DOWNLOAD_AGAIN, check_start, cut_off, not_a_file
 from moe_cpu.files.values import NUMBER_CODES, decode_text, with_kind
+from moe_cpu.weights.mapping import MappedFile, map_file
 
 MAX_KEYS = 1 << 16
 MAX_TENSORS = 1 << 18
@@ -36,22 +34,6 @@ class TensorInfo(NamedTuple):
     shape: tuple[int, ...]  # in NumPy order
     type_id: int
     start: int  # in the file
-
-
-class MappedFile(mmap.mmap):
-    """A read-only mapping of a whole file."""
-
-    status: os.stat_result  # when it was mapped
-
-
-def buffer_of(array: object) -> object:
-    """What owns the memory that `array` is a view of: a MappedFile, for a file's tensor."""
-    while not isinstance(array, np.memmap):
-        base = array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
-        if base is None:
-            break
-        array = base
-    return array
 
 
 class _Unread(NamedTuple):
@@ -218,12 +200,6 @@ class _Cursor:
         *sizes, type_id, offset = self.numbers(f"{dimensions}QIQ")
         self.within(max(sizes, default=1), MAX_DIMENSION, f"a dimension of {name}")
         return TensorInfo(name, tuple(reversed(sizes)) or (1,), type_id, offset)
-
-
-def map_file(file: IO[bytes]) -> MappedFile:
-    data = MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ)
-    data.status = os.fstat(file.fileno())
-    return data
 
 
 def read_header(path: Path) -> Header:

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from moe_cpu.errors import ModelError
 from moe_cpu.files.foreign_types import FOREIGN_TYPES, SHARED_IDS, unsupported
-from moe_cpu.files.header import Header, MappedFile, TensorInfo, buffer_of, map_file
+from moe_cpu.files.header import Header, TensorInfo
 from moe_cpu.files.signatures import DOWNLOAD_AGAIN, cut_off
 from moe_cpu.kernels import supported_types
 from moe_cpu.weights.formats import FORMATS, FORMATS_BY_ID, Format
+from moe_cpu.weights.mapping import MappedFile, buffer_of, map_file
 from moe_cpu.weights.tensor import Tensor
 
 _TYPE_42 = FORMATS["Q2_0"].type_id
@@ -28,6 +29,8 @@ class UnusableTensor(Tensor):
 
     `stored` is its bytes where only its type is at fault, so that it can still be copied.
     """
+
+    refusal: ModelError
 
     def __init__(self, info: TensorInfo, type: str, nbytes: int, refusal: ModelError) -> None:
         self.name, self.shape, self.type_id = info.name, info.shape, info.type_id

@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 
 from moe_cpu.errors import ModelError
 from moe_cpu.files import header as limits
-from moe_cpu.files.header import VOCABULARY, VOCABULARY_SIZE, MappedFile, buffer_of, read_header
+from moe_cpu.files.header import VOCABULARY, VOCABULARY_SIZE, read_header
 from moe_cpu.files.shards import MAX_SHARDS, SHARD_NAME
 from moe_cpu.files.target import StrPath, check_target, whole_file
 from moe_cpu.files.tensors import LAYOUT_OF_TYPE_42, UnusableTensor
 from moe_cpu.files.values import encode, encode_text
 from moe_cpu.weights.formats import FORMATS
+from moe_cpu.weights.mapping import MappedFile, buffer_of
 from moe_cpu.weights.tensor import Tensor
 
 MAX_ALIGNMENT = 1 << 24

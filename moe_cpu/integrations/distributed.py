@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from numpy.typing import ArrayLike
 
-from moe_cpu.layers.experts import Experts
+from moe_cpu.arrays import Floats, token_array
+from moe_cpu.layers.experts import Experts, routing_tables
 from moe_cpu.layers.layer import MoeLayer
-from moe_cpu.layers.projection import matmul
-from moe_cpu.layers.windows import Floats, token_array
+from moe_cpu.layers.matmul import matmul
 
 
 class ExpertParallel:
@@ -49,7 +49,7 @@ class ExpertParallel:
                 raise TypeError("routed experts need both ids and weights")
             whole_layer = self._layer
             ids, weights = whole_layer.route(tokens)
-        ids, weights = self._experts._slots(tokens.shape[:-1], ids, weights)
+        ids, weights = routing_tables(tokens.shape[:-1], ids, weights, self._experts.count)
         rows = tokens.reshape(-1, tokens.shape[-1])
 
         # gloo aborts the process if sizes differ, and other differences would give nonsense.

@@ -44,6 +44,34 @@ ctypedef struct Format:
     Coding coding
     void* kernel
     int prepared_span  # words that one span of activations takes
+    int held_tokens  # the most whose sums fit in registers while it is unpacked
+
+
+cdef inline bint prepare_alike(const Format* a, const Format* b) noexcept nogil:
+    """Whether two formats multiply the same prepared activations."""
+    return (
+        a.coding.span == b.coding.span and a.coding.zero == b.coding.zero
+        and a.coding.largest == b.coding.largest and a.coding.order == b.coding.order
+    )
+
+
+cdef enum Path:
+    ONE_TOKEN  # weights are unpacked in registers
+    TWO_TOKENS  # likewise, once for each pair of tokens
+    REGISTER_TILE  # likewise, once for all the tokens
+    TILE  # weights are unpacked into the L1 cache
+    PATH_COUNT
+
+
+cdef inline Path choose_path(const Format* format, int width, int tokens, int guard) noexcept nogil:
+    """The one place that decides. Only tiles take a row that ends inside a block."""
+    if width % format.coding.block_weights:
+        return TILE
+    if tokens <= guard:
+        return ONE_TOKEN if tokens == 1 else TWO_TOKENS
+    # Storing the unpacked weights would cost more than a tile this small.
+    return REGISTER_TILE if 2 < tokens <= format.held_tokens else TILE
+
 
 ctypedef struct Region:
     const void* start
@@ -64,7 +92,7 @@ ctypedef struct Product:
     int width
     const uint32_t** x  # prepared activations
     int tokens  # up to MAX_BATCH
-    bint tiled  # required where the width is not a whole number of blocks
+    Path path
     float* out
     size_t out_stride
     Ahead ahead

@@ -49,10 +49,7 @@ include "paths/tiles.pxi"
 
 
 cdef void multiply(const Product* p) noexcept nogil:
-    cdef const Coding* coding = &p.format.coding
-    # Storing the unpacked weights would cost more than a tile this small.
-    cdef bint held = 2 < p.tokens <= held_tokens(coding[0]) and p.width % coding.block_weights == 0
-    if p.tiled and not held:
+    if p.path == TILE:
         multiply_in_tiles(p)
     else:
         multiply_in_registers(p)

@@ -58,6 +58,7 @@ cdef bint find_format(str name, Format* found) except -1:
     if not fits_buffers(found.coding):
         raise ValueError(f"the blocks of {name} do not fit the kernels' buffers")
     found.prepared_span = prepared_span(found.coding)
+    found.held_tokens = held_tokens(found.coding)
     return True
 
 

@@ -1,34 +1,51 @@
-"""One weight matrix, or one for each expert, and its product with tokens."""
+"""One weight matrix, or one for each expert, with its scale and bias."""
 
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from moe_cpu.engine import ExpertPool, default_pool
-from moe_cpu.layers.windows import Floats, Job, real_array, token_array
+from moe_cpu.arrays import float_constants
+from moe_cpu.layers.frozen import Frozen
 from moe_cpu.weights.tensor import Tensor
 
-MATMUL_WINDOW = 512
 
-
-def flat_floats(values: ArrayLike | None, shape: tuple[int, ...], name: str) -> Floats | None:
-    """Checks `shape`, apart from axes of length one."""
-    if values is None:
-        return None
-    array = real_array(values, name)
-    if array.squeeze().shape != tuple(size for size in shape if size != 1):
-        raise ValueError(f"{name} must have shape {shape}, not {array.shape}")
-    return array.astype(np.float32).ravel()
+def check_tensor(weight: object, name: str) -> None:
+    if not isinstance(weight, Tensor):
+        raise TypeError(
+            f"{name} must be a Tensor, not {type(weight).__name__}; "
+            "moe_cpu.quantize makes one from floats"
+        )
 
 
 @dataclass(frozen=True, eq=False)
-class Projection:
-    """`scale * (weight @ x) + bias`. Each expert has one scale, and a bias for each row."""
+class Projection(Frozen):
+    """`scale * (weight @ x) + bias`. Each expert has one scale, and a bias for each row.
+
+    The bias and the scale are kept as read-only float32 copies.
+    """
 
     weight: Tensor
     bias: ArrayLike | None = None
     scale: ArrayLike | None = None
+
+    def __post_init__(self) -> None:
+        weight = self.weight
+        check_tensor(weight, "a projection's weight")
+        if self.bias is not None:
+            name = f"the bias of {weight.name}"
+            self._set(bias=float_constants(self.bias, weight.shape[:-1], name))
+        if self.scale is not None:
+            name = f"the scale of {weight.name}"
+            scale = float_constants(self.scale, weight.shape[:-2], name)
+            if np.isinf(scale).any():
+                raise ValueError(f"{name} is infinite")
+            self._set(scale=scale)
+
+    def rows(self, rows: slice) -> Projection:
+        """Some rows of every expert, as a view."""
+        bias = None if self.bias is None else np.asarray(self.bias)[..., rows]
+        return Projection(self.weight[..., rows, :], bias, self.scale)
 
     def halves(self) -> tuple[Projection, Projection]:
         """The first and the second half of the rows, as views: gate and up of a fused tensor."""
@@ -36,51 +53,13 @@ class Projection:
         if len(weight.shape) not in (2, 3) or weight.shape[-2] % 2:
             raise ValueError(f"the rows of {weight.name} {weight.shape} have no two halves")
         half = weight.shape[-2] // 2
-        bias = flat_floats(self.bias, weight.shape[:-1], f"the bias of {weight.name}")
-        first, second = (
-            Projection(
-                weight[..., rows],
-                None if bias is None else bias.reshape(weight.shape[:-1])[..., rows],
-                self.scale,
-            )
-            for rows in (slice(half), slice(half, None))
-        )
-        return first, second
-
-    def _source(self) -> tuple[NDArray[np.uint8], str, int, Floats | None, Floats | None]:
-        weight = self.weight
-        return (
-            weight._matrices(),
-            weight.type,
-            weight.shape[-1],
-            flat_floats(self.bias, weight.shape[:-1], f"the bias of {weight.name}"),
-            flat_floats(self.scale, weight.shape[:-2], f"the scale of {weight.name}"),
-        )
+        return self.rows(slice(half)), self.rows(slice(half, None))
 
 
 def as_projection(value: Tensor | Projection, name: str) -> Projection:
-    projection = value if isinstance(value, Projection) else Projection(value)
-    if not isinstance(projection.weight, Tensor):
-        raise TypeError(
-            f"{name} must be a Tensor, not {type(projection.weight).__name__}; "
-            "moe_cpu.quantize makes one from floats"
-        )
-    return projection
-
-
-def matmul(
-    tensor: Tensor | Projection,
-    x: ArrayLike,
-    *,
-    out: Floats | None = None,
-    pool: ExpertPool | None = None,
-) -> Floats:
-    """`x @ tensor.T`, for a tensor of shape (rows, width) and `x` of shape (..., width)."""
-    projection = as_projection(tensor, "tensor")
-    shape = projection.weight.shape
-    if len(shape) != 2:
-        raise ValueError(f"matmul needs a 2-D tensor, not one of shape {shape}")
-    pool = pool or default_pool()
-    plan = pool._new_plan()
-    plan.set_projection(projection._source())
-    return Job(pool, plan, MATMUL_WINDOW, token_array(x, shape[1]), shape[0], out).run()
+    """Raises now if the weights cannot be used."""
+    if not isinstance(value, Projection):
+        check_tensor(value, name)
+        value = Projection(value)
+    value.weight.matrices()
+    return value

@@ -1,21 +1,25 @@
 """A router: how a token's logits become expert ids and weights."""
 
+import math
+import numbers
 from dataclasses import dataclass
 
 from numpy.typing import ArrayLike
 
-from moe_cpu.engine._native import Plan
-from moe_cpu.layers.projection import Projection, flat_floats
+from moe_cpu.arrays import float_constants
+from moe_cpu.engine.builder import GATINGS
+from moe_cpu.layers.frozen import Frozen
+from moe_cpu.layers.projection import Projection, as_projection
 
-# In the order of GGUF's expert_gating_func, which counts from 1.
-GATINGS = ("softmax", "sigmoid", "softmax_of_chosen", "sqrt_softplus")
+__all__ = ["GATINGS", "Router"]
 
 
 @dataclass(frozen=True, eq=False)
-class Router:
+class Router(Frozen):
     """Chooses the `top_k` best scores, or logits, and the lowest id among equals.
 
-    `selection_bias` and the groups decide only who is chosen, never a weight.
+    `logits` may be given as a bare tensor. `selection_bias` and the groups decide only who is
+    chosen, never a weight.
     """
 
     logits: Projection
@@ -30,12 +34,27 @@ class Router:
     least_sum: float = 2.0**-14
 
     def __post_init__(self) -> None:
+        self._set(logits=as_projection(self.logits, "logits"))
         weight = self.logits.weight
         if len(weight.shape) != 2:
             raise ValueError(f"{weight.name} must be (experts, hidden), not {weight.shape}")
         if self.gating not in GATINGS:
             raise ValueError(f"gating {self.gating!r} is not one of {', '.join(GATINGS)}")
-        eligible = experts = weight.shape[0]
+        for name in ("top_k", "groups", "groups_used"):
+            count = getattr(self, name)
+            if not isinstance(count, numbers.Integral) or isinstance(count, bool) or count < 0:
+                raise ValueError(f"{name} must be a count, not {count!r}")
+        if not math.isfinite(self.scale):
+            raise ValueError(f"a router's scale must be finite, not {self.scale}")
+        if not 0 <= self.least_sum < math.inf:
+            raise ValueError(f"least_sum must be finite and not negative, not {self.least_sum}")
+        if self.selection_bias is not None:
+            bias = float_constants(self.selection_bias, weight.shape[:1], "the selection bias")
+            self._set(selection_bias=bias)
+        self._check_groups(weight.shape[0])
+
+    def _check_groups(self, experts: int) -> None:
+        eligible = experts
         if self.groups > 1:
             if experts % self.groups or experts < 2 * self.groups or self.groups_used > self.groups:
                 raise ValueError(
@@ -45,17 +64,3 @@ class Router:
             eligible = experts // self.groups * self.groups_used
         if not 1 <= self.top_k <= eligible:
             raise ValueError(f"a token cannot use {self.top_k} of {eligible} eligible experts")
-
-    def _bind(self, plan: Plan) -> None:
-        plan.set_projection(self.logits._source())
-        plan.set_selection(
-            self.top_k,
-            GATINGS.index(self.gating) + 1,
-            self.selects_on_logits,
-            flat_floats(self.selection_bias, self.logits.weight.shape[:1], "the selection bias"),
-            self.groups,
-            self.groups_used if self.groups > 1 else 1,
-            self.normalize,
-            self.least_sum,
-            self.scale,
-        )

@@ -1,102 +1,94 @@
-"""The orchestrator: checks a call's arrays, cuts its tokens into windows and runs each."""
+"""The orchestrator: cuts a call's tokens into windows, and runs a plan on each."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
-from moe_cpu.engine import ExpertPool
-from moe_cpu.engine._native import Plan, Window
+from moe_cpu.arrays import FLOAT32, Floats, Out, copy_output, direct_output, to_floats
+from moe_cpu.arrays.float_mode import in_default_mode
+from moe_cpu.engine.builder import PlanBuilder
+from moe_cpu.engine.pool import Arguments, ExpertPool
+from moe_cpu.engine.scheduler import QueuedJob
 
-Floats = NDArray[np.float32]
-Ids = NDArray[np.int64]
-
-
-def real_array(value: ArrayLike, name: str) -> NDArray[Any]:
-    array = np.asarray(value)
-    if array.dtype.kind not in "fiu" and not np.can_cast(array.dtype, np.float32):
-        raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
-    return array
+_NO_RESULT = np.empty(0, FLOAT32)
 
 
-def token_array(x: ArrayLike, width: int) -> NDArray[Any]:
-    array = real_array(x, "x")
-    if array.shape[-1:] != (width,):
-        raise ValueError(f"x must have shape (..., {width}), not {array.shape}")
-    return array
+def build_plan(pool: ExpertPool, arguments: int, add_steps: Callable[..., None]) -> PlanBuilder:
+    """Calls `add_steps(plan, *argument buffers)`, where constants round alike for any caller."""
+    plan = PlanBuilder(pool.isa, arguments)
+    in_default_mode(add_steps, plan, *range(arguments))
+    return plan
 
 
-def _token_rows(array: NDArray[Any] | None, part: slice) -> NDArray[Any] | None:
-    return None if array is None or not array.size else array.reshape(-1, array.shape[-1])[part]
+class Call:
+    """One call of a plan, on at most `window` tokens at a time.
 
-
-class Job:
-    """One call: `x` through `plan`, at most `window` tokens at a time.
-
-    `ids` and `weights` are (..., k) and belong to the job. Without `columns` it only routes.
+    The plan's arguments are `inputs`, then `tables`, then the result if `add_result` was called.
+    All have the tokens in their leading axes. Inputs are the user's arrays, and become float32 a
+    window at a time. Tables belong to the call, and are used as they are.
     """
 
-    __slots__ = ("_ids", "_out", "_plan", "_pool", "_target", "_weights", "_window", "_x")
+    __slots__ = ("_inputs", "_out", "_plan", "_pool", "_result", "_tables", "_top_k", "_window")
 
     def __init__(
         self,
         pool: ExpertPool,
-        plan: Plan,
+        plan: PlanBuilder,
         window: int,
-        x: NDArray[Any],
-        columns: int = 0,
-        out: Floats | None = None,
-        ids: Ids | None = None,
-        weights: Floats | None = None,
+        inputs: Sequence[NDArray[Any]],
+        tables: Arguments,
+        top_k: int = 0,
     ) -> None:
-        pool._check_open()
         self._pool, self._plan, self._window = pool, plan, window
-        self._x, self._ids, self._weights = x, ids, weights
-        shape = (*x.shape[:-1], columns)
+        self._inputs, self._tables, self._top_k = inputs, tables, top_k
+        self._out: Floats = _NO_RESULT
+        self._result: Floats | None = None  # where it is not computed in `out` itself
+
+    def add_result(self, columns: int, out: Out) -> Call:
+        shape = (*self._inputs[0].shape[:-1], columns)
         if out is None:
-            self._out = self._target = np.empty(shape, np.float32)
-            return
-        if not isinstance(out, np.ndarray) or out.dtype != np.float32:
-            raise TypeError(f"out must be a float32 array, not {getattr(out, 'dtype', type(out))}")
-        if out.shape != shape or not out.flags.writeable:
-            raise ValueError(
-                f"out must be writeable and of shape {shape}; its shape is {out.shape}"
-            )
-        direct = out.flags.carray and not np.may_share_memory(out, x)
-        self._out, self._target = out, out if direct else np.empty(shape, np.float32)
+            self._out = target = np.empty(shape, FLOAT32)
+        else:
+            direct = direct_output(out, shape, self._inputs, self._plan.weights_in_memory)
+            if direct is None:
+                direct = self._result = np.empty(shape, FLOAT32)
+            self._out, target = out, direct
+        self._tables.append(target)
+        return self
 
     def run(self) -> Floats:
         """Python gets control between windows, so Ctrl-C waits for at most one."""
-        for window in self._windows(copy=False):
-            self._pool._run(window)
-        return self._result()
+        for tokens, arguments in self._windows(False):
+            self._pool.run(self._plan, tokens, self._top_k, arguments)
+        return self._out if self._result is None else self._finish()
 
     def submit(self) -> Future[Floats]:
-        return self._pool._submit(list(self._windows(copy=True)), self._result)
+        job = QueuedJob(self._plan, self._top_k, list(self._windows(True)))
+        input_bytes = 4 * self._inputs[0].size * len(self._inputs)
+        self._inputs = self._tables = []
+        return self._pool.submit(job, input_bytes, self._finish)
 
-    def _windows(self, copy: bool) -> Iterable[Window]:
-        x = self._x
-        if not 0 < x.size <= self._window * x.shape[-1]:
-            return self._several_windows(copy)
-        x = x.astype(np.float32, "C", copy=copy)
-        return (Window(self._plan, x, self._target, self._ids, self._weights),)
+    def _windows(self, copy: bool) -> Iterable[tuple[int, Arguments]]:
+        first = self._inputs[0]
+        tokens = first.size // first.shape[-1]
+        if tokens > self._window:
+            return self._several_windows(tokens, copy)
+        return ((tokens, [to_floats(x, copy) for x in self._inputs] + self._tables),)
 
-    def _several_windows(self, copy: bool) -> Iterator[Window]:
-        x = self._x.reshape(-1, self._x.shape[-1])
-        count = -(-len(x) // self._window)
+    def _several_windows(self, tokens: int, copy: bool) -> Iterator[tuple[int, Arguments]]:
+        inputs = [x.reshape(tokens, -1) for x in self._inputs]
+        tables = [table.reshape(tokens, -1) for table in self._tables]
+        count = math.ceil(tokens / self._window)
         for index in range(count):
-            part = slice(index * len(x) // count, (index + 1) * len(x) // count)
-            yield Window(
-                self._plan,
-                x[part].astype(np.float32, "C", copy=copy),
-                _token_rows(self._target, part),
-                _token_rows(self._ids, part),
-                _token_rows(self._weights, part),
-            )
+            start, end = index * tokens // count, (index + 1) * tokens // count
+            floats = [to_floats(x[start:end], copy) for x in inputs]
+            yield end - start, floats + [table[start:end] for table in tables]
 
-    def _result(self) -> Floats:
-        if self._target is not self._out:
-            self._out[...] = self._target
+    def _finish(self) -> Floats:
+        if self._result is not None:
+            in_default_mode(copy_output, self._result, self._out)
         return self._out

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
-from moe_cpu.engine._native import ACTIVATION_KINDS
+from moe_cpu.engine.builder import ACTIVATION_KINDS
 from moe_cpu.layers.routing import GATINGS
 
 type SelectionBias = Literal["none", "optional", "required"]

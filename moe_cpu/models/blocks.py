@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from moe_cpu.arrays import Floats
 from moe_cpu.engine import ExpertPool
 from moe_cpu.errors import ModelError
 from moe_cpu.files.contents import Contents
@@ -15,7 +16,6 @@ from moe_cpu.layers.experts import Activation, Experts
 from moe_cpu.layers.layer import MoeLayer
 from moe_cpu.layers.projection import Projection
 from moe_cpu.layers.routing import GATINGS, Router
-from moe_cpu.layers.windows import Floats
 from moe_cpu.models import roles
 from moe_cpu.models.architectures import Architecture
 from moe_cpu.models.spellings import OVERRIDE, Dialect

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from moe_cpu.arrays import to_ids
 from moe_cpu.engine import ExpertPool, default_pool, residency
 from moe_cpu.errors import ModelError
 from moe_cpu.files.contents import Contents
@@ -75,8 +76,7 @@ class _Layers(Mapping[int, MoeLayer]):
 
     def close(self) -> None:
         self.closed = True
-        while self._built:
-            self._built.popitem()[1]._close()
+        self._built.clear()
 
 
 class Model:
@@ -125,9 +125,7 @@ class Model:
             layers = self.layers
         for index in layers if isinstance(layers, Iterable) else [layers]:
             routed = self.layers[index].experts
-            ids = routed._checked_ids(
-                np.arange(routed.count) if experts is None else np.ravel(experts)
-            )
+            ids = to_ids(np.arange(routed.count) if experts is None else experts, routed.count)
             if experts is None:
                 wanted = [tensor.packed for tensor in self._usable_moe_tensors(index)]
             else:
@@ -143,7 +141,9 @@ class Model:
         for tensor in self.tensors.values():
             if isinstance(tensor, UnusableTensor):
                 tensor.stored = None
-            tensor._refuse(ModelError(self.path, "the model is closed", "Load it again"))
+            tensor.refuse(ModelError(self.path, "the model is closed", "Load it again"))
+        for watch in self._contents.watches:
+            watch.close()
 
     def __reduce__(self) -> tuple[Callable[..., Model], tuple[object, ...]]:
         """A model pickles as its path. The copy maps the same files, and uses the default pool."""

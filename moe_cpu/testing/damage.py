@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moe_cpu.engine import ExpertPool
-from moe_cpu.layers.projection import matmul
+from moe_cpu.layers.matmul import matmul
 from moe_cpu.weights.tensor import Tensor
 
 CHUNK_BYTES = 1 << 25

@@ -4,11 +4,11 @@ import gguf
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from moe_cpu.arrays import Ids
 from moe_cpu.layers.experts import Activation, Experts
 from moe_cpu.layers.layer import MoeLayer
 from moe_cpu.layers.projection import Projection
 from moe_cpu.layers.routing import Router
-from moe_cpu.layers.windows import Ids
 from moe_cpu.testing import ik_formats
 from moe_cpu.weights.formats import FORMATS, IK_FORMATS
 from moe_cpu.weights.tensor import Tensor

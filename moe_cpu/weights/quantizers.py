@@ -8,14 +8,15 @@ import gguf
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from moe_cpu.engine.cores import default_threads
+from moe_cpu.arrays import Floats, real_array
+from moe_cpu.arrays.float_mode import in_default_mode
 from moe_cpu.kernels import _two_bit
-from moe_cpu.layers.windows import Floats, real_array
+from moe_cpu.threads.cores import default_threads
 from moe_cpu.weights.formats import FORMATS
 from moe_cpu.weights.tensor import Tensor
 
 CHUNK_WEIGHTS = 1 << 19  # bounds the temporaries
-Packed = NDArray[np.uint8]
+type Packed = NDArray[np.uint8]
 
 
 def _blocks(scales: Floats, codes: Packed) -> Packed:
@@ -76,5 +77,5 @@ def quantize(array: ArrayLike, type: str) -> Tensor:
             raise ValueError(f"weights as large as {peak:g} do not fit {type}")
 
     with ThreadPoolExecutor(default_threads()) as workers:
-        list(workers.map(pack_chunk, range(0, len(rows), step)))
+        list(workers.map(partial(in_default_mode, pack_chunk), range(0, len(rows), step)))
     return Tensor(packed, type, values.shape)

@@ -89,7 +89,7 @@ def test_calls_run_on_torchs_threads_with_the_same_bits_and_survive_a_fork():
         inputs = random_routing(rng, 200, shape)
         expected = experts(*inputs)
         import torch
-        from moe_cpu.engine import openmp
+        from moe_cpu.threads import openmp
         for threads in (1, 2, 5):
             torch.set_num_threads(threads)
             assert bool(openmp.parallel_entry(2)) == (threads >= 2)

@@ -16,7 +16,7 @@ cdef inline void store_square(
 
 
 cdef inline int tokens_per_pass(const Product* p) noexcept nogil:
-    return p.tokens if p.tiled else 2
+    return p.tokens if p.path == REGISTER_TILE else 2
 
 
 cdef void strips_in_registers(

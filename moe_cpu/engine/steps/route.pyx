@@ -1,7 +1,23 @@
-# From one token's router logits to its experts and weights.
+"""The step that turns router logits into each token's experts and weights."""
+from libc.math cimport INFINITY, NAN
+from libc.stdint cimport int32_t, int64_t
+from libc.string cimport memcpy
+
+from moe_cpu.engine.plan cimport *
+from moe_cpu.engine.scratch cimport Scratch, take
+from moe_cpu.kernels.interface cimport EXPONENTIAL, SIGMOID, SQRT_SOFTPLUS, Kernels
+
 cdef enum:
     PARTIALS = 8  # independent chains, in an order that no ISA changes
     COLUMNS = 32
+    LOGIT_COST = 128
+
+ctypedef struct Route:
+    int logits
+    int ids
+    int weights
+    bint result_is_scratch
+    Selection selection
 
 
 cdef void softmax(
@@ -28,14 +44,14 @@ cdef void softmax(
     kernels.scale_and_shift(out, count, 1 / total, NULL)
 
 
-cdef float entry_score(const float* scores, int count, int wanted) noexcept nogil:
-    """One that at least `wanted` scores reach, and usually few more."""
+cdef float threshold_of(const float* scores, int count, int wanted) noexcept nogil:
+    """A threshold that at least `wanted` scores reach, and usually few more."""
     cdef float peaks[COLUMNS]
     cdef int reaching[COLUMNS]
-    cdef float entry = -INFINITY
+    cdef float threshold = -INFINITY
     cdef int i, other, row
     if count < 2 * COLUMNS:
-        return entry
+        return threshold
     for i in range(COLUMNS):
         peaks[i], reaching[i] = -INFINITY, 0
     for row in range(count // COLUMNS):
@@ -45,17 +61,17 @@ cdef float entry_score(const float* scores, int count, int wanted) noexcept nogi
         for i in range(COLUMNS):
             reaching[i] += peaks[other] >= peaks[i]
     for i in range(COLUMNS):
-        entry = max(entry, peaks[i] if reaching[i] >= wanted else -INFINITY)
-    return entry
+        threshold = max(threshold, peaks[i] if reaching[i] >= wanted else -INFINITY)
+    return threshold
 
 
-cdef bint choose_best(const float* scores, int count, int64_t* ids, int wanted) noexcept nogil:
+cdef bint choose_best(const float* scores, int count, int32_t* ids, int wanted) noexcept nogil:
     """Best first, and the lowest id among equals. False if a score is NaN."""
-    cdef float score, entry = entry_score(scores, count, wanted)
+    cdef float score, threshold = threshold_of(scores, count, wanted)
     cdef int i, place, found = 0
     for i in range(count):
         score = scores[i]
-        if score < entry or (found == wanted and score <= scores[ids[found - 1]]):
+        if score < threshold or (found == wanted and score <= scores[ids[found - 1]]):
             continue
         if score != score:
             return False
@@ -72,7 +88,7 @@ cdef bint keep_best_groups(
     const Selection* how, float* scores, int experts, float* group_scores
 ) noexcept nogil:
     """A group scores the sum of its two best experts. False if a score is NaN."""
-    cdef int64_t best[2]
+    cdef int32_t best[2]
     cdef int group, other, rank, i, size = experts // how.groups
     for group in range(how.groups):
         if not choose_best(scores + group * size, size, best, 2):
@@ -92,7 +108,7 @@ cdef bint keep_best_groups(
 
 cdef void select_experts(
     const Kernels* kernels, const Selection* how, float* logits, int experts,
-    float* scratch, int64_t* ids, float* weights,
+    float* scratch, int32_t* ids, float* weights,
 ) noexcept nogil:
     """`scratch` holds 3 * experts floats. A NaN logit gives valid ids with NaN weights."""
     cdef float* scores = scratch
@@ -128,3 +144,63 @@ cdef void select_experts(
         if how.normalize:
             weights[k] /= max(total, how.least_sum)
         weights[k] *= how.scale
+
+
+cdef void reserve(const void* operands, Run* run, Scratch* scratch) noexcept nogil:
+    cdef const Route* step = <Route*>operands
+    cdef size_t size = 4 * step.selection.top_k
+    run.worker_floats = max(run.worker_floats, 3 * <size_t>step.selection.experts)
+    if step.result_is_scratch:
+        run.buffers[step.ids] = Buffer(<char*>take(scratch, run.tokens * size), size, 4)
+        run.buffers[step.weights] = Buffer(<char*>take(scratch, run.tokens * size), size, 4)
+
+
+cdef Work begin(const void* operands, Run* run) noexcept nogil:
+    cdef const Route* step = <Route*>operands
+    if run.top_k != step.selection.top_k:
+        run.status = INVALID_PLAN
+    return Work(run.tokens, <int64_t>LOGIT_COST * step.selection.experts, MICROSECOND)
+
+
+cdef void compute(
+    const void* operands, const Run* run, int64_t begin, int64_t end, int worker
+) noexcept nogil:
+    cdef const Route* step = <Route*>operands
+    cdef int64_t token
+    for token in range(begin, end):
+        select_experts(
+            run.kernels, &step.selection, <float*>row_of(run, step.logits, token, 0),
+            step.selection.experts, worker_scratch(run, worker),
+            <int32_t*>row_of(run, step.ids, token, 0), <float*>row_of(run, step.weights, token, 0),
+        )
+
+
+cdef Work begin_sigmoid(const void* operands, Run* run) noexcept nogil:
+    return Work(run.tokens, LOGIT_COST, MICROSECOND)
+
+
+cdef void compute_sigmoid(
+    const void* operands, const Run* run, int64_t begin, int64_t end, int worker
+) noexcept nogil:
+    cdef float* value
+    cdef int64_t token
+    for token in range(begin, end):
+        value = <float*>row_of(run, (<int*>operands)[0], token, 0)
+        run.kernels.score(SIGMOID, value, 0, value, 1)
+
+
+cdef StepKind KIND = StepKind(ROUTE, reserve, begin, compute)
+cdef StepKind SIGMOID_KIND = StepKind(ROUTE, NULL, begin_sigmoid, compute_sigmoid)
+
+
+cdef void add_route(
+    Plan* plan, int logits, const Selection* selection, int ids, int weights
+) noexcept nogil:
+    cdef Route step = Route(logits, ids, weights, ids >= plan.argument_count, selection[0])
+    add_step(
+        plan, &KIND, &step, sizeof(step), buffer_set(logits), buffer_set(ids) | buffer_set(weights)
+    )
+
+
+cdef void add_sigmoid(Plan* plan, int values) noexcept nogil:
+    add_step(plan, &SIGMOID_KIND, &values, sizeof(values), buffer_set(values), buffer_set(values))

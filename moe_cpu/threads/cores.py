@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
+from moe_cpu.threads import openmp
+
 
 def _read(path: Path) -> str:
     try:
@@ -34,10 +36,17 @@ def cpu_quotas(root: Path) -> Iterator[float]:
                 yield int(fields[0]) / int(fields[1])
 
 
+def process_cpus() -> set[int]:
+    """The CPUs that this process was given, even if OpenMP has since bound the caller to one."""
+    if sys.platform != "linux":
+        return set(range(os.process_cpu_count() or 1))
+    return openmp.cpus_before_binding(os.sched_getaffinity(0))
+
+
 def default_threads(root: Path = Path("/")) -> int:
     """Physical cores within the affinity mask and the quota. Rounding up would be throttled."""
     if sys.platform == "linux":
-        return max(1, int(min([physical_cores(os.sched_getaffinity(0), root), *cpu_quotas(root)])))
+        return max(1, int(min([physical_cores(process_cpus(), root), *cpu_quotas(root)])))
     else:
         import psutil
 

@@ -1,0 +1,3 @@
+from collections.abc import Callable
+
+def in_default_mode[T](function: Callable[..., T], *arguments: object) -> T: ...

@@ -1,0 +1,3 @@
+THREAD_LIMIT: int
+
+def share_count(units: int, least_claim: int, threads: int) -> int: ...

@@ -1,0 +1,13 @@
+from mmap import mmap
+from pathlib import Path
+from typing import Any
+from weakref import WeakSet
+
+class FileWatch:
+    path: Path
+    descriptor: int
+    tensors: WeakSet[Any]
+    def __init__(self, path: Path, descriptor: int, mapping: mmap) -> None: ...
+    def checked_mapping(self) -> mmap: ...
+    def check_unchanged(self) -> None: ...
+    def close(self) -> None: ...
