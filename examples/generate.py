@@ -1,52 +1,46 @@
-"""Text generation with transformers and packed experts: python examples/generate.py "PROMPT"
+"""Text generation with transformers: python examples/generate.py "PROMPT" --model model.gguf
 
-The first run downloads Granite (2.7 GB) and packs its experts. Needs the `transformers` extra.
+The model is a GGUF file, OWNER/REPOSITORY/FILE.gguf on the hub, or a Hugging Face checkpoint,
+whose experts are packed first. The default is Granite's checkpoint, a download of 2.7 GB.
+Needs the `transformers` extra.
 """
 
 import argparse
-import time
+import tempfile
 from pathlib import Path
 
 import torch
 import transformers
 
 from moe_cpu.integrations.pack import pack
-from moe_cpu.integrations.transformers import from_pretrained
-
-MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-
-
-class TimedStreamer(transformers.TextStreamer):
-    """Notes when the prompt and each new token arrive."""
-
-    def __init__(self, tokenizer: transformers.PreTrainedTokenizerBase) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self.times: list[float] = []
-
-    def put(self, value: torch.Tensor) -> None:
-        self.times.append(time.perf_counter())
-        super().put(value)
-
+from moe_cpu.integrations.transformers import from_pretrained, load_tokenizer
+from moe_cpu.integrations.transformers.conversation import Conversation
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("prompt", nargs="?", default="Why is the sky blue?")
-parser.add_argument(
-    "--experts", type=Path, default=Path("granite-experts.gguf"), help="made if absent"
-)
+parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+parser.add_argument("--experts", type=Path, help="keep a checkpoint's packed experts in this file")
 parser.add_argument("--tokens", type=int, default=128, help="the most to generate")
 arguments = parser.parse_args()
+name = arguments.model
 
-if not arguments.experts.exists():
-    pack(MODEL, arguments.experts, "Q8_0", progress=True)
-model = from_pretrained(MODEL, experts=arguments.experts, dtype=torch.float32)
-tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-inputs = tokenizer.apply_chat_template(
-    [{"role": "user", "content": arguments.prompt}], add_generation_prompt=True, return_tensors="pt"
-)
-streamer = TimedStreamer(tokenizer)
-model.generate(**inputs, max_new_tokens=arguments.tokens, do_sample=False, streamer=streamer)
+with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+    if Path(name).exists() != Path(name, "config.json").exists() or name.endswith(".gguf"):
+        model, tokenizer = from_pretrained(name), load_tokenizer(name)
+    else:
+        experts = arguments.experts or Path(folder, "experts.gguf")
+        if not experts.exists():
+            pack(name, experts, "Q8_0", progress=True)
+        model = from_pretrained(name, experts=experts, dtype=torch.float32)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 
-start, first, *later = streamer.times
-print(f"\nprompt: {inputs.input_ids.numel() / (first - start):.1f} tokens/s")
-if later:
-    print(f"decode: {len(later) / (later[-1] - first):.1f} tokens/s")
+    # A thin loop around model.generate, which applies the chat template and times the tokens.
+    conversation = Conversation(model, tokenizer)
+    conversation.ask(
+        arguments.prompt, lambda text: print(text, end="", flush=True), arguments.tokens, 0
+    )
+
+print()
+for part in ("prompt", "decode"):
+    if speed := conversation.speeds()[f"{part}_tokens_per_second"]:
+        print(f"{part}: {speed:.1f} tokens/s")

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from moe_cpu import __version__
-from moe_cpu.cli import bench, info, pack, run, verify
+from moe_cpu.cli import bench, chat, info, pack, run, verify
 from moe_cpu.errors import printable
 
 # Each has add_arguments(parser), execute(arguments) -> report, and lines(report).
-COMMANDS = {"run": run, "info": info, "verify": verify, "bench": bench, "pack": pack}
+COMMANDS = {"run": run, "info": info, "verify": verify, "bench": bench, "pack": pack, "chat": chat}
 
 
 class _Parser(argparse.ArgumentParser):

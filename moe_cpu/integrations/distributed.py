@@ -9,17 +9,17 @@ import torch
 import torch.distributed as dist
 from numpy.typing import ArrayLike
 
-from moe_cpu.arrays import Floats, token_array
+from moe_cpu.arrays import Floats, to_floats, token_array
+from moe_cpu.integrations.parts import refuse_unknown_parts
 from moe_cpu.layers.experts import Experts, routing_tables
 from moe_cpu.layers.layer import MoeLayer
-from moe_cpu.layers.matmul import matmul
 
 
 class ExpertParallel:
     """Every rank makes the same calls with the same inputs, and gets the whole result.
 
-    `layer(x)` and `layer(x, ids, weights)` mean what `MoeLayer` and `Experts` calls do. Rank r owns
-    the r-th stretch of the experts, and the last rank also runs the shared expert. A rank that
+    `layer(x)` and `layer(x, ids, weights)` compute what the wrapped layer or experts do. Rank r
+    owns the r-th range of the experts, and the last rank also runs the shared expert. A rank that
     has died, or does not answer within `timeout` seconds, makes the others raise RuntimeError.
     """
 
@@ -31,24 +31,26 @@ class ExpertParallel:
     ) -> None:
         if not dist.is_initialized():
             raise RuntimeError('call torch.distributed.init_process_group("gloo") first')
-        self._layer = layer if isinstance(layer, MoeLayer) else None
+        # The ranks' results are added, which is wrong for any part that is not linear in them.
+        refuse_unknown_parts(layer, "expert parallelism")
+        self._layer = layer
         self._experts = layer.experts if isinstance(layer, MoeLayer) else layer
         self._group = group or dist.group.WORLD
         self._timeout = timedelta(seconds=timeout)
         rank, size, count = dist.get_rank(group), dist.get_world_size(group), self._experts.count
         self.owned = range(rank * count // size, (rank + 1) * count // size)
-        self._runs_shared = rank == size - 1
+        # A layer that cannot run whole says so on every rank.
+        is_whole = isinstance(layer, MoeLayer) and (rank == size - 1 or layer.refusal is not None)
+        self._share = layer if is_whole else self._experts
 
     def __call__(
         self, x: ArrayLike, ids: ArrayLike | None = None, weights: ArrayLike | None = None
     ) -> Floats:
-        tokens = np.ascontiguousarray(token_array(x, self._experts.hidden), np.float32)
-        whole_layer = None
+        tokens = to_floats(token_array(x, self._experts.hidden), False)
         if ids is None or weights is None:
-            if self._layer is None or ids is not None or weights is not None:
+            if not isinstance(self._layer, MoeLayer) or ids is not None or weights is not None:
                 raise TypeError("routed experts need both ids and weights")
-            whole_layer = self._layer
-            ids, weights = whole_layer.route(tokens)
+            ids, weights = self._layer.route(tokens)
         ids, weights = routing_tables(tokens.shape[:-1], ids, weights, self._experts.count)
         rows = tokens.reshape(-1, tokens.shape[-1])
 
@@ -57,9 +59,7 @@ class ExpertParallel:
         call = torch.tensor([rows.size, digest, -rows.size, -digest], device="cpu")
         agreement = self._reduce(call, dist.ReduceOp.MAX)
         mine = (ids >= self.owned.start) & (ids < self.owned.stop)
-        y = self._experts(tokens, np.where(mine, ids, -1), weights).reshape(rows.shape)
-        if whole_layer and self._runs_shared:
-            _add_shared_expert(whole_layer, rows, y)
+        y = self._share(tokens, np.where(mine, ids, -1), weights).reshape(rows.shape)
         self._wait(agreement)
         if not torch.equal(call[:2], -call[2:]):
             raise ValueError("the ranks were called with different inputs or different layers")
@@ -77,14 +77,3 @@ class ExpertParallel:
             work.wait()
         except RuntimeError as error:
             raise RuntimeError(f"another rank has died or stopped answering: {error}") from error
-
-
-def _add_shared_expert(layer: MoeLayer, x: Floats, y: Floats) -> None:
-    if layer.shared is None:
-        return
-    gate = np.ones((len(x), 1), np.float32)
-    if layer.shared_gate:
-        gate = (
-            torch.from_numpy(matmul(layer.shared_gate, x, pool=layer.shared.pool)).sigmoid().numpy()
-        )
-    y += layer.shared(x, np.zeros(gate.shape, int), gate)

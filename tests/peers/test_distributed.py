@@ -42,7 +42,9 @@ def test_two_ranks_match_one_process_and_each_other(tmp_path):
         ids[0] = -1
         y = parallel(x)
         assert y.shape == x.shape and relative_error(y, layer(x)) < 1e-6
-        assert relative_error(parallel(x, ids, weights), layer.experts(x, ids, weights)) < 1e-6
+        for part in (layer, layer.experts):
+            y = ExpertParallel(part)(x, ids, weights)
+            assert relative_error(y, part(x, ids, weights)) < 1e-6
         assert parallel(x[:0]).shape == (0, 20, 128)
         for uneven in (tokens(3 + rank), tokens(3, seed=rank)):
             with pytest.raises(ValueError, match="different inputs"):

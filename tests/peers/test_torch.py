@@ -1,4 +1,5 @@
 import copy
+import pickle
 import tracemalloc
 
 import numpy as np
@@ -9,8 +10,11 @@ pytest.importorskip("torch")
 import torch
 
 import moe_cpu
-from moe_cpu.integrations.torch import MoeModule
-from tests.support import linux_only, same_bits, script, tokens, write
+from moe_cpu.integrations.torch import MoeModule, PackedEmbedding, PackedLinear
+from moe_cpu.integrations.torch.matrix import PackedMatrix, sharing_input
+from moe_cpu.synthetic import random_tensor
+from moe_cpu.testing import reference
+from tests.support import block, keys, linux_only, same_bits, script, shared_expert, tokens, write
 
 
 @pytest.fixture
@@ -68,17 +72,84 @@ def test_it_compiles_into_one_graph(layer):
         assert torch.equal(compiled(x), step(x))
 
 
-def test_gradients_and_wrong_arguments_are_refused(layer):
+def test_wrong_arguments_are_refused(layer):
     x = torch.ones(2, 128, requires_grad=True)
-    for module in (MoeModule(layer), torch.compile(MoeModule(layer), backend="eager")):
-        with pytest.raises(RuntimeError, match="inference-only"):
-            module(x)
-    with torch.no_grad():
-        assert same_bits(MoeModule(layer)(x).numpy(), layer(np.ones((2, 128))))
-    with pytest.raises(TypeError, match="both ids and weights"):
-        MoeModule(layer.experts)(x.detach())
+    for inputs in (x, x.detach()):
+        with pytest.raises(TypeError, match="both ids and weights"):
+            MoeModule(layer.experts)(inputs)
     with pytest.raises(TypeError, match="int64"):
         MoeModule(layer)(x.long())
+    with pytest.raises(RuntimeError, match="submit computes no gradients"):
+        MoeModule(layer).submit(x)
+
+
+def test_route_and_submit_take_and_give_tensors(tmp_path):
+    tensors = block() | shared_expert()
+    layer = moe_cpu.load(write(tmp_path / "model.gguf", keys("granitemoe"), tensors)).layers[0]
+    module, x = MoeModule(layer), torch.from_numpy(tokens(6)).bfloat16()
+    ids, weights = module.route(x)
+    assert all(map(np.array_equal, (ids, weights), layer.route(x.float().numpy()), strict=True))
+    for y in (
+        module(x, ids, weights),
+        module.submit(x).result(),
+        module.submit(x, ids, weights).result(),
+    ):
+        assert y.dtype == torch.bfloat16
+        assert torch.equal(y, module(x))
+    assert not torch.equal(MoeModule(layer.experts)(x, ids, weights), module(x))
+
+
+def test_modules_pickle_by_path(layer):
+    x = torch.from_numpy(tokens(3))
+    pickled = pickle.dumps(MoeModule(layer))
+    assert len(pickled) < layer.experts.nbytes / 10
+    assert torch.equal(pickle.loads(pickled)(x), MoeModule(layer)(x))
+
+
+def test_packed_modules_compute_what_their_unpacked_twins_do():
+    weight, x = random_tensor("Q4_0", (40, 128)), torch.from_numpy(tokens(6)).view(2, 3, -1)
+    linear = PackedLinear(moe_cpu.Projection(weight, np.arange(40) / 40, 0.5))
+    expected = x @ torch.from_numpy(0.5 * reference.dequantize(weight)).float().T + linear.bias
+    assert reference.relative_error(linear(x), expected) < 0.01
+    assert reference.relative_error(linear.unpacked()(x), expected) < 1e-5
+    embedding, ids = PackedEmbedding(weight).bfloat16(), torch.tensor([[39, 0, 39]])
+    assert torch.equal(embedding(ids), embedding.unpacked()(ids))
+    assert embedding(ids[:, :0]).shape == (1, 0, 128)
+    for id in (-1, 40):
+        with pytest.raises(IndexError, match=f"id {id} "):
+            embedding(torch.tensor([id]))
+
+
+def test_a_packed_weight_can_be_read_and_no_write_to_it_is_lost():
+    weight = random_tensor("Q4_0", (40, 128))
+    linear, values = PackedLinear(weight), torch.from_numpy(weight.dequantize())
+    assert torch.equal(linear.weight.data.T[3:5] + 1, values.T[3:5] + 1)
+    assert torch.equal(torch.cat(linear.weight.split(8)), values)
+    assert linear.weight.detach().cpu().numpy().tolist() == values.tolist()
+    for write_to in (
+        lambda: linear.weight.data.add_(1),
+        lambda: linear.weight[0].zero_(),
+        lambda: linear.weight.split(8)[1].zero_(),
+        lambda: linear.weight.__setitem__((0, 0), 1),
+        lambda: torch.mul(values, 2, out=linear.weight),
+        lambda: setattr(linear.weight, "data", values),
+        lambda: setattr(linear, "weight", torch.nn.Parameter(values)),
+        lambda: linear.weight.requires_grad_(),
+        lambda: linear.requires_grad_(),
+    ):
+        with pytest.raises(RuntimeError, match="read-only"):
+            write_to()
+
+
+def test_matrices_that_share_a_call_follow_an_input_that_changes_in_place():
+    weights = [random_tensor("Q8_0", (32, 128), seed) for seed in range(3)]
+    matrices = sharing_input([PackedMatrix([moe_cpu.Projection(weight)]) for weight in weights])
+    x = torch.from_numpy(tokens(4))
+    for index in (0, 1, 1, 2, 0, 2, 1):
+        y = matrices[index](x)
+        assert same_bits(y.numpy(), moe_cpu.matmul(weights[index], x.numpy()))
+        y.zero_()
+        x += index % 2
 
 
 @linux_only

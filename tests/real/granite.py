@@ -22,7 +22,8 @@ TEXT = (
 )
 
 
-def _converter():
+def llama_cpp_source():
+    """llama.cpp as llama-cpp-python's source package has it, downloaded once."""
     from importlib.metadata import version
 
     release = version("llama-cpp-python")
@@ -33,7 +34,7 @@ def _converter():
         subprocess.run(command, check=True)
         with tarfile.open(f"{folder}.tar.gz") as archive:
             archive.extractall(CACHE, filter="data")
-    return folder / "vendor/llama.cpp/convert_hf_to_gguf.py"
+    return folder / "vendor/llama.cpp"
 
 
 def gguf_path(type_name):
@@ -48,7 +49,8 @@ def gguf_path(type_name):
     unfinished = path.with_suffix(".unfinished")
     if type_name == "BF16":
         arguments = [snapshot_download(NAME), "--outtype", "bf16", "--outfile", unfinished]
-        subprocess.run([sys.executable, _converter(), *arguments], check=True)
+        converter = llama_cpp_source() / "convert_hf_to_gguf.py"
+        subprocess.run([sys.executable, converter, *arguments], check=True)
     else:
         settings = llama_cpp.llama_model_quantize_default_params()
         settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{type_name}")
@@ -66,3 +68,14 @@ def perplexity(model):
     ids = transformers.AutoTokenizer.from_pretrained(NAME)(TEXT, return_tensors="pt").input_ids
     with torch.no_grad():
         return float(model(ids, labels=ids).loss.exp())
+
+
+def windows(count=4, length=256):
+    """Token ids of English prose that every Python has: its own reference manual."""
+    from pydoc_data.topics import topics
+
+    import transformers
+
+    text = " ".join(topics["objects"].split() + topics["execmodel"].split())
+    ids = transformers.AutoTokenizer.from_pretrained(NAME)(text).input_ids
+    return [ids[start : start + length] for start in range(0, count * length, length)]

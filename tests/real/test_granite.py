@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 
 import numpy as np
 import pytest
@@ -77,14 +78,47 @@ def test_q4_k_m_experts_keep_the_perplexity_and_float_experts_are_never_loaded(s
     assert float(process.stdout) == pytest.approx(stock[0], rel=0.05)
 
 
-def test_the_generation_example_packs_and_streams(tmp_path):
-    process = python(
-        "examples/generate.py",
-        "--experts",
-        tmp_path / "experts.gguf",
-        "What is the capital of France?",
-        timeout=1800,
+def test_the_gguf_alone_has_llama_cpps_perplexity_in_little_memory():
+    process = script(
+        """
+        from benchmarks import transformers_model as engines
+        from tests.real import granite
+        path = granite.gguf_path("Q4_K_M")
+        for kind in (engines.Transformers, engines.LlamaCpp):
+            engines.start(kind, path)
+            if kind is engines.Transformers:
+                assert 1e6 * engines.turn("generate")["private"] < path.stat().st_size / 4
+            print(engines.perplexity(granite.windows(2))["perplexity"])
+        """
     )
+    ours, theirs = map(float, process.stdout.split())
+    assert ours == pytest.approx(theirs, rel=0.01)
+
+
+def test_the_files_tokenizer_is_the_checkpoints():
+    import transformers
+
+    from moe_cpu.integrations.transformers import load_tokenizer
+
+    ours = load_tokenizer(granite.gguf_path("Q4_K_M"))
+    theirs = transformers.AutoTokenizer.from_pretrained(granite.NAME)
+    messages = [{"role": "user", "content": f"{granite.TEXT} In 1984,  naïve 🙂\n\t<|endoftext|>"}]
+    ids = ours.apply_chat_template(messages).input_ids
+    assert ids == theirs.apply_chat_template(messages).input_ids
+    assert ours.decode(ids) == theirs.decode(ids)
+    assert len(ours) == len(theirs)
+
+
+def test_a_chat_remembers_its_earlier_turns():
+    questions = "What is the capital of France?\nWhich river runs through that city?\n"
+    command = ["-m", "moe_cpu", "chat", granite.gguf_path("Q4_K_M"), "--tokens", 40]
+    process = python(*command, input=questions)
     assert process.returncode == 0, process.stderr
-    assert "Paris" in process.stdout
-    assert "tokens/s" in process.stdout
+    assert re.search(r"Paris.*Seine.*tokens/s", process.stdout, re.S)
+
+
+def test_the_finetuning_example_lowers_the_loss():
+    process = python("examples/finetune.py", granite.gguf_path("Q4_K_M"), "--steps", 6)
+    assert process.returncode == 0, process.stderr
+    first, *_, last = map(float, re.findall(r"loss ([\d.]+)", process.stdout))
+    assert last < first / 3

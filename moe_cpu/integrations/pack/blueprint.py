@@ -4,7 +4,6 @@ Both are read off the model that transformers builds from the config, on the met
 that transformers ignores is therefore ignored here too.
 """
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -89,7 +88,7 @@ class Blueprint:
             raise ModelError(self._checkpoint.name, cause, DOWNLOAD_AGAIN)
         weights = {name: found[name] for name in self.expected}
         if ARCHITECTURES[self.architecture].selection_bias == "required":
-            zeros = Weight((self._count,), [Part("", partial(np.zeros, self._count, np.float32))])
+            zeros = Weight((self._count,), [Part("", lambda: np.zeros(self._count, np.float32))])
             for index in self._blocks:
                 weights.setdefault(f"blk.{index}.exp_probs_b.bias", zeros)
         return weights

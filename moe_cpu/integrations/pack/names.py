@@ -7,13 +7,11 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from moe_cpu.arrays import Floats
 from moe_cpu.errors import ModelError
 from moe_cpu.integrations.pack.checkpoint import DOWNLOAD_AGAIN, Stored
 from moe_cpu.kernels import codebooks
-
-type Floats = NDArray[np.float32]
 
 USE_CONVERTER = "Convert it with llama.cpp's convert_hf_to_gguf.py"
 _BLOCK = re.compile(

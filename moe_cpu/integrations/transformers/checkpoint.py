@@ -12,90 +12,17 @@ import transformers
 from moe_cpu.errors import ModelError
 from moe_cpu.integrations.torch import MoeModule
 from moe_cpu.integrations.transformers import stock
+from moe_cpu.integrations.transformers.fit import misfit, replace_experts
+from moe_cpu.integrations.transformers.hub import HUB_KEYS
 from moe_cpu.integrations.transformers.saving import guard_saving
-from moe_cpu.layers.experts import Experts
 from moe_cpu.models.model import Model
 from moe_cpu.testing import reference
 
-HUB_KEYS = (
-    "cache_dir",
-    "force_download",
-    "local_files_only",
-    "proxies",
-    "revision",
-    "subfolder",
-    "token",
-)
 _TOP_K_KEYS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k", "moe_topk")
 # The converter multiplies these formats' own scale for each expert into Gemma 4's.
 _SCALED_FORMATS = ("NVFP4", "F8_E4M3")
-_KNOWN_WEIGHTS = re.compile(r"(gate_up|up|down)_proj(_bias)?")
-_MATCHING_FILE = "Use a GGUF of this very model; `moe-cpu pack` makes one"
 # Routers of one model differ by their quantisation or fine-tuning, and unrelated ones by 1.4.
 _MOST_ROUTER_DIFFERENCE = 0.7
-
-
-def _misfit(file: Model, cause: str) -> ModelError:
-    return ModelError(file.path, f"the GGUF does not fit the model: {cause}", _MATCHING_FILE)
-
-
-def _not_implemented(file: Model, module: torch.nn.Module, cause: str) -> ModelError:
-    cause = f"the experts module {type(module).__name__} is not implemented: {cause}"
-    return ModelError(file.path, cause, "Call the file's layers from your own loop")
-
-
-def _same_activation(module: Any, experts: Experts) -> bool:
-    """By trying it, as a class may override its activation in any way."""
-    gate, up = (
-        np.random.default_rng(0).standard_normal((2, 256, 1)) * np.geomspace(0.1, 300, 256)[:, None]
-    )
-    gate, up = (np.repeat(values, experts.width, axis=1) for values in (gate, up))
-    with torch.device("cpu"):
-        if module.has_gate:
-            pairs = np.stack([gate, up], axis=1 if module.is_concatenated else 2)
-            theirs = module._apply_gate(torch.from_numpy(pairs.reshape(len(gate), -1)))
-        else:
-            theirs, up = module.act_fn(torch.from_numpy(gate)), np.ones_like(up)
-    return np.allclose(theirs, reference.activate(experts.activation, gate, up), 2e-3, 2e-3)
-
-
-def _check_fit(file: Model, name: str, module: Any, experts: Experts) -> None:
-    weights = {key: tuple(value.shape) for key, value in module.state_dict().items()}
-    if not hasattr(module, "is_concatenated"):
-        raise _not_implemented(file, module, "it does not use transformers' experts interface")
-    if module.has_post_expert_norm:
-        raise _not_implemented(file, module, "it normalises each expert's output")
-    if others := [key for key in weights if not _KNOWN_WEIGHTS.fullmatch(key)]:
-        raise _not_implemented(file, module, f"it also holds {', '.join(others)}")
-    count, *matrix = weights["down_proj"]
-    theirs = (count, *(matrix[::-1] if module.is_transposed else matrix))
-    ours = (experts.count, experts.hidden, experts.width)
-    if theirs != ours:
-        raise _misfit(file, f"{name} has (experts, hidden, width) {theirs}, and the file {ours}")
-    if module.has_gate != (experts.gate is not None) or experts.weights_input:
-        raise _misfit(file, f"{name} is not gated or weighted as {file.architecture} experts are")
-    if module.has_bias != any(projection.bias is not None for projection in experts.projections):
-        raise _misfit(file, f"only one of {name} and the file has biases")
-    if not _same_activation(module, experts):
-        cause = (
-            f"{name} ({type(module).__name__}) does not have the activation {experts.activation}"
-        )
-        raise _misfit(file, cause)
-
-
-def _replace_experts(model: torch.nn.Module, file: Model) -> None:
-    found = stock.named_moe_blocks(model)
-    if not found:
-        raise _not_implemented(file, model, "no layer of it has a module named experts")
-    indices = [index for index, _, _ in found]
-    # Blocks past the model's last predict further tokens, and transformers leaves them out.
-    predicting = file.metadata.get(f"{file.architecture}.nextn_predict_layers", 0)
-    if indices not in (list(file.layers), list(file.layers)[: len(file.layers) - predicting]):
-        raise _misfit(file, f"its MoE layers are {indices}, and the file's {list(file.layers)}")
-    for index, name, block in found:
-        experts = file.layers[index].experts
-        _check_fit(file, f"{name}.experts", block.experts, experts)
-        block.experts = MoeModule(experts)
 
 
 def _count_expert_scales_once(model: torch.nn.Module) -> None:
@@ -110,11 +37,7 @@ def _count_expert_scales_once(model: torch.nn.Module) -> None:
             divisor = in_router.float().numpy(force=True)
             rest = np.ravel(experts.down.scale) / np.where(divisor, divisor, 1)
         down = copy.replace(experts.down, scale=rest)
-        block.experts = MoeModule(
-            Experts(
-                experts.gate, experts.up, down, activation=experts.activation, pool=experts.pool
-            )
-        )
+        block.experts = MoeModule(copy.replace(experts, down=down))
 
 
 def _check_routers(model: torch.nn.Module, file: Model) -> None:
@@ -131,7 +54,7 @@ def _check_routers(model: torch.nn.Module, file: Model) -> None:
             and not weight.is_meta
         ]
         if min(differences, default=0) > _MOST_ROUTER_DIFFERENCE:
-            raise _misfit(file, f"the router of {name} has other weights, so it is another model")
+            raise misfit(file, f"the router of {name} has other weights, so it is another model")
 
 
 def _top_k(config: Any) -> tuple[str, Any]:
@@ -207,7 +130,7 @@ def from_checkpoint(
     name, overrides = os.fspath(name), set(keywords)
     config, saved, keywords = _configs(name, keywords)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise _misfit(file, f"{config.model_type} is not a causal language model of transformers")
+        raise misfit(file, f"{config.model_type} is not a causal language model of transformers")
     _check_top_k(file, config, saved, overrides)
     _settle_quantization(name, config)
     model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
@@ -219,7 +142,7 @@ def from_checkpoint(
     def build_without_experts(self: Any, *arguments: Any, **keywords: Any) -> None:
         model_class.__init__(self, *arguments, **keywords)
         self.__class__ = model_class
-        _replace_experts(self, file)
+        replace_experts(self, file)
         ignored = self._keys_to_ignore_on_load_unexpected or ()
         self._keys_to_ignore_on_load_unexpected = {*ignored, r"\.experts\."}
 

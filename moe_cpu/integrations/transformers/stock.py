@@ -14,6 +14,7 @@ _ROUTER_SETTINGS = (
     ("num_group", "groups", int),
     ("topk_group", "groups_used", int),
 )
+_ROUTER_ATTRIBUTES = ("topk_method", *(name for name, _, _ in _ROUTER_SETTINGS))
 
 
 def named_moe_blocks(model: torch.nn.Module) -> list[tuple[int, str, Any]]:
@@ -32,6 +33,11 @@ def moe_blocks(model: torch.nn.Module) -> dict[int, Any]:
 
 def router_of(block: Any) -> Any:
     return getattr(block, "gate", None) or getattr(block, "router", None)
+
+
+def router_attributes(router: Any) -> list[Any]:
+    """All that `routing_settings` depends on, cheaply enough to compare on every call."""
+    return list(map(vars(router).get, _ROUTER_ATTRIBUTES))
 
 
 def routing_settings(router: Any) -> dict[str, Any]:
