@@ -78,6 +78,9 @@ extensions += [
     for source in sorted(Path("moe_cpu").rglob("*.pyx"))
     if source.parent.name != "isa"
 ]
+if os.name == "posix":  # a library for ggml to load, and not a module
+    loader = "moe_cpu/integrations/llama_cpp/loader"
+    extensions.append(Extension(loader.replace("/", "."), [f"{loader}.c"], libraries=["dl"]))
 setup(
     ext_modules=cythonize(extensions, build_dir="build/cython", compiler_directives=DIRECTIVES),
     cmdclass={"build_ext": BuildInParallel},

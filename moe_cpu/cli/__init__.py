@@ -8,11 +8,14 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from moe_cpu import __version__
-from moe_cpu.cli import bench, chat, info, pack, run, verify
+from moe_cpu.cli import bench, chat, exec, info, pack, run, verify
 from moe_cpu.errors import printable
 
 # Each has add_arguments(parser), execute(arguments) -> report, and lines(report).
-COMMANDS = {"run": run, "info": info, "verify": verify, "bench": bench, "pack": pack, "chat": chat}
+# exec never returns, and so has no report.
+COMMANDS = frozendict(
+    exec=exec, run=run, info=info, verify=verify, bench=bench, pack=pack, chat=chat
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,11 +32,15 @@ def _parser() -> argparse.ArgumentParser:
     for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
-        command.add_argument("--json", action="store_true", help="print the report as JSON")
+        if module is not exec:
+            command.add_argument("--json", action="store_true", help="print the report as JSON")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    if argv[:1] == ["exec"] and argv[1:2] not in (["-h"], ["--help"], ["--"]):
+        argv.insert(1, "--")  # or argparse would drop a "--" that is the program's
     arguments = _parser().parse_args(argv)
     command = COMMANDS[arguments.command]
     # Unwinding removes unfinished files.
