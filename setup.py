@@ -80,7 +80,9 @@ extensions += [
 ]
 if os.name == "posix":  # a library for ggml to load, and not a module
     loader = "moe_cpu/integrations/llama_cpp/loader"
-    extensions.append(Extension(loader.replace("/", "."), [f"{loader}.c"], libraries=["dl"]))
+    extensions.append(
+        Extension(loader.replace("/", "."), [f"{loader}.c"], libraries=["dl", "pthread"])
+    )
 setup(
     ext_modules=cythonize(extensions, build_dir="build/cython", compiler_directives=DIRECTIVES),
     cmdclass={"build_ext": BuildInParallel},

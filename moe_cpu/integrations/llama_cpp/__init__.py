@@ -45,7 +45,9 @@ def install(library: ctypes.CDLL) -> int | None:
 
     def address_of(name: str) -> int:
         if not hasattr(library, name):
-            raise ggml.UnknownBuildError(f"it does not export {name}, as in a static build")
+            raise ggml.UnknownBuildError(
+                f"it does not export {name}, as in ik_llama.cpp or a static build"
+            )
         return ctypes.cast(library[name], ctypes.c_void_p).value or 0
 
     with _installing:

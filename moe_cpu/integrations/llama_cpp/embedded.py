@@ -2,11 +2,8 @@
 
 import ctypes
 import os
-import sys
 
 from moe_cpu.integrations.llama_cpp import install
-
-OTHER_BACKEND = "MOE_CPU_EXEC_OTHER_BACKEND"
 
 
 def _library_at(address: int) -> ctypes.CDLL:
@@ -19,9 +16,5 @@ def _library_at(address: int) -> ctypes.CDLL:
 
 
 def start(caller: int, registry: int) -> None:
-    """`caller` is an address in ggml. `registry` is where the loader keeps its answer to ggml."""
-    ggml = _library_at(caller)
-    if OTHER_BACKEND in os.environ and hasattr(ggml, "ggml_backend_load"):
-        ggml.ggml_backend_load(os.environb[OTHER_BACKEND.encode()])
-    ctypes.c_void_p.from_address(registry).value = install(ggml)
-    sys.stderr.flush()
+    """`caller` lies in a library that links ggml. `registry` is where the answer goes."""
+    ctypes.c_void_p.from_address(registry).value = install(_library_at(caller))

@@ -5,8 +5,6 @@ import os
 import select
 import shutil
 import signal
-import sys
-import sysconfig
 import tempfile
 import time
 from collections.abc import Sequence
@@ -15,36 +13,31 @@ from typing import NoReturn
 
 from moe_cpu.errors import printable
 from moe_cpu.integrations.llama_cpp import read_toggles, say
-from moe_cpu.integrations.llama_cpp.embedded import OTHER_BACKEND
+from moe_cpu.integrations.llama_cpp.interpreter import python_variables
 
+MARKER = "MOE_CPU_EXEC_MARKER"  # names a file that the loader deletes
 PATIENCE_SECONDS = 15
 
 
-def _libpython() -> Path:
-    """The prefix comes first, since a Python that was moved still reports where it was built."""
-    name = f"libpython{sysconfig.get_config_var('LDVERSION')}"
-    name += ".dylib" if sys.platform == "darwin" else ".so.1.0"
-    folders = Path(sys.base_prefix, "lib"), Path(sysconfig.get_config_var("LIBDIR"))
-    return next((path for folder in folders if (path := folder / name).exists()), folders[1] / name)
+def _preloading(loader: Path) -> dict[str, str]:
+    def with_first(variable: str, entry: object) -> dict[str, str]:
+        return {variable: f"{entry}:{os.environ.get(variable, '')}".removesuffix(":")}
+
+    if " " in str(loader):  # which separates the entries of LD_PRELOAD
+        return with_first("LD_PRELOAD", loader.name) | with_first("LD_LIBRARY_PATH", loader.parent)
+    return with_first("LD_PRELOAD", loader)
 
 
-def environment(marker: str = "") -> dict[str, str]:
-    """The variables under which a llama.cpp program loads us. Doing so deletes `marker`."""
+def environment() -> dict[str, str]:
+    """The variables under which a llama.cpp program loads us. Raises OSError if it cannot."""
     loader = importlib.util.find_spec(f"{__package__}.loader")
     if loader is None or loader.origin is None:
-        raise OSError("this platform cannot run other programs with moe_cpu; use register()")
-    folders = [os.path.abspath(folder) for folder in sys.path]
-    variables = dict(os.environ) | {
-        "GGML_BACKEND_PATH": loader.origin,
-        "MOE_CPU_EXEC_LIBPYTHON": str(_libpython()),
-        "MOE_CPU_EXEC_PYTHON": sys.executable,
-        "MOE_CPU_EXEC_MARKER": marker,
-        "MOE_CPU_EXEC_SOURCE": f"import sys; sys.path[:] = {folders!a}\n"
-        f"from {__package__}.embedded import start",
-    }
-    if (other := os.environ.get("GGML_BACKEND_PATH")) and other != loader.origin:
-        variables[OTHER_BACKEND] = other
-    return variables
+        raise OSError("other programs cannot load moe_cpu on this system; use register()")
+    variables = python_variables()
+    if variables is None:
+        raise OSError("this Python has no shared library; install its libpython package")
+    variables |= _preloading(Path(loader.origin)) | {MARKER: ""}
+    return {"GGML_BACKEND_PATH": loader.origin, **os.environ, **variables}
 
 
 def _report_unless_loaded(program: str, marker: Path, running: int) -> None:
@@ -84,11 +77,11 @@ def execute(command: Sequence[str]) -> NoReturn:
     read_toggles()
     if shutil.which(command[0]) is None:
         raise FileNotFoundError(f"{printable(command[0])} is not a program, or is not on the PATH")
-    variables = environment()
-    if Path(variables["MOE_CPU_EXEC_LIBPYTHON"]).exists():
-        variables["MOE_CPU_EXEC_MARKER"] = _watch(command[0])
-    else:
-        say(f"not active: install {variables['MOE_CPU_EXEC_LIBPYTHON']}, Python's shared library")
+    try:
+        variables = environment()
+        variables[MARKER] = _watch(command[0])
+    except OSError as error:
+        say(f"not active, so llama.cpp runs unchanged: {printable(error)}")
         variables = dict(os.environ)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
