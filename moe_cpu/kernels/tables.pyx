@@ -20,8 +20,11 @@ cdef int find_format(const Kernels* kernels, str name, Format* found) except -1:
     return 0
 
 
-def dequantize(matrices, str type_name, int width, out):
-    """From (matrices, rows, row bytes) to contiguous float32."""
+def dequantize(matrices, str type_name, int width, out, size_t column_stride=0):
+    """From (matrices, rows, row bytes) to contiguous float32.
+
+    With `column_stride`, one matrix is transposed: its columns start this many floats apart.
+    """
     cdef const Kernels* kernels = kernel_table(available_isas()[0])
     cdef Py_buffer source, target
     cdef Format format
@@ -34,6 +37,7 @@ def dequantize(matrices, str type_name, int width, out):
     memset(&product, 0, sizeof(product))
     product.format, product.width, product.row_count = &format, width, source.shape[1]
     product.row_stride = source.strides[1] if source.shape[1] > 1 else source.shape[2]
+    product.out_stride = column_stride
     with nogil:
         enter_default_mode(&callers)
         for index in range(source.shape[0]):

@@ -121,6 +121,8 @@ def test_the_model_is_the_stock_one(case, name):
     ]
     assert error_of(model(PROMPTS).logits, stock(PROMPTS).logits) < 1e-4
     assert torch.equal(model.generate(PROMPTS, **GREEDY), stock.generate(PROMPTS, **GREEDY))
+    step = model(PROMPTS[:, 5:], cache=model(PROMPTS[:, :5]).cache).logits
+    assert error_of(step, stock(PROMPTS).logits[:, 5:]) < 1e-4
     for key, module in model.named_modules():
         if isinstance(module, torch.nn.Linear | torch.nn.Embedding):
             assert not isinstance(module.weight, torch.nn.Parameter)
@@ -221,6 +223,26 @@ def test_it_compiles_into_one_graph_and_takes_a_static_cache(case):
     assert error_of(compiled(PROMPTS).logits, stock(PROMPTS).logits) < 1e-4
     static = model.generate(PROMPTS, cache_implementation="static", **GREEDY)
     assert torch.equal(static, stock.generate(PROMPTS, **GREEDY))
+
+
+def test_a_cache_can_be_copied_cropped_reordered_and_outgrown(case):
+    ids, results = torch.randint(4, 200, (2, 90), generator=torch.Generator().manual_seed(0)), []
+    for model in (case("qwen3")[0], from_pretrained(case("qwen3")[1])):
+        with torch.inference_mode():
+            cache = model(ids[:, :5]).cache
+        deep, shallow = copy.deepcopy(cache), copy.copy(cache)
+        shallow.layers = [copy.copy(layer) for layer in cache.layers]
+        logits = [model(ids[:, 5:6], cache=cache).logits]
+        logits += [model(ids[:, 9:10], cache=other).logits for other in (deep, shallow)]
+        logits.append(model(ids[:, 6:89], cache=cache).logits)
+        cache.crop(-80)
+        logits.append(model(ids[:, 1:2], cache=cache).logits)
+        cache.reorder_cache(torch.tensor([1, 1]))
+        logits += [model(ids[:, 2:3], cache=either).logits for either in (cache, shallow)]
+        results.append(torch.cat(logits, dim=1))
+    assert error_of(*results) < 1e-4
+    with pytest.raises(ValueError, match="cannot take"):
+        model(ids[:1, :1], cache=cache)
 
 
 def test_keywords_set_the_dtype_the_attention_and_the_config(case):

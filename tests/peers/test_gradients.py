@@ -11,7 +11,7 @@ pytest.importorskip("torch")
 
 import torch
 
-from moe_cpu import Activation, Experts, MoeLayer, Projection, Router, Tensor
+from moe_cpu import Activation, Experts, MoeLayer, Projection, Router, supported_types
 from moe_cpu.integrations.torch import MoeModule, PackedLinear, gradients, matmul
 from moe_cpu.layers.routing import GATINGS
 from moe_cpu.synthetic import Shape, random_tensor
@@ -114,10 +114,21 @@ def test_quantised_weights_give_autograds_gradient_on_their_values(type):
         assert reference.relative_error(found, expected) < 0.02
 
 
+@pytest.mark.parametrize("type", supported_types())
+def test_every_format_dequantises_into_columns(type):
+    for rows in (1, 3, 16, 37):
+        weight = random_tensor(type, (rows, 512))
+        assert np.array_equal(
+            gradients.transposed_floats(weight).dequantize(), weight.dequantize().T
+        )
+
+
 def test_matmul_holds_few_rows_in_floats(monkeypatch):
-    weight, sizes, dequantize = random_tensor("Q4_K", (100, 256)), [], Tensor.dequantize
+    weight, sizes, transposed = random_tensor("Q4_K", (100, 256)), [], gradients.transposed_floats
     monkeypatch.setattr(gradients, "CHUNK_WEIGHTS", 30 * 256)
-    monkeypatch.setattr(Tensor, "dequantize", lambda t: sizes.append(t.shape[0]) or dequantize(t))
+    monkeypatch.setattr(
+        gradients, "transposed_floats", lambda t: sizes.append(t.shape[0]) or transposed(t)
+    )
     x, grad = torch.tensor(tokens(6, 256), requires_grad=True), tokens(6, 100)
     matmul(Projection(weight, np.ones(100), 3.0), x.view(2, 3, -1)).backward(
         torch.from_numpy(grad).view(2, 3, -1)

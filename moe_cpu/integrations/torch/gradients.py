@@ -1,99 +1,60 @@
-"""Backward passes through packed weights, on CPU float32 tensors.
+"""Backward passes through packed weights, on float32 arrays.
 
-Nothing is kept from the forward pass. Our kernels compute gate and up again, and each product with
-a transposed matrix dequantises a few rows at a time into torch's BLAS.
+Nothing is kept from the forward pass. Our kernels compute gate and up again. For a product with a
+transposed matrix, they dequantise some of its rows into columns, and multiply by those floats.
 """
 
-from collections.abc import Callable
+import functools
+import queue
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
-import torch
-from torch.nn import functional
 
+from moe_cpu.arrays import Floats, Ids
+from moe_cpu.engine import ExpertPool
 from moe_cpu.integrations.parts import refuse_unknown_parts
-from moe_cpu.layers.experts import Activation, Experts
+from moe_cpu.integrations.torch.derivatives import activation_factors, sigmoid
+from moe_cpu.kernels.tables import dequantize
+from moe_cpu.layers.experts import Experts
 from moe_cpu.layers.layer import MoeLayer
-from moe_cpu.layers.matmul import Matmul
+from moe_cpu.layers.matmul import Matmul, matmul
 from moe_cpu.layers.projection import Projection
-from moe_cpu.layers.routing import Router
+from moe_cpu.weights.tensor import Tensor
 
-type Pair = tuple[torch.Tensor, torch.Tensor]
-type Curve = tuple[torch.Tensor, torch.Tensor | float]  # a function's values, and its slopes
+type Pair = tuple[Floats, Floats]
 
-CHUNK_WEIGHTS = 1 << 21  # the most that are held in floats at once
-
-
-def _silu(x: torch.Tensor, steepness: float = 1) -> Curve:
-    sigmoid = torch.sigmoid(x if steepness == 1 else steepness * x)
-    value = x * sigmoid
-    return value, torch.addcmul(sigmoid, value, 1 - sigmoid, value=steepness)
-
-
-def _gelu(x: torch.Tensor) -> Curve:
-    slope = torch.ops.aten.gelu_backward(torch.ones_like(x), x, approximate="tanh")
-    return functional.gelu(x, approximate="tanh"), slope
-
-
-def _clip(x: torch.Tensor, least: float | None, most: float | None) -> Curve:
-    value = x.clamp(least, most)
-    return value, value == x
-
-
-def _soft_clip(x: torch.Tensor, limit: float) -> Curve:
-    tanh = torch.tanh(x / limit)
-    return limit * tanh, 1 - tanh * tanh
-
-
-def _chain(inner: Curve, outer: Callable[[torch.Tensor], Curve]) -> Curve:
-    value, slope = outer(inner[0])
-    return value, slope * inner[1]
-
-
-def _factors(how: Activation, gate: torch.Tensor, up: torch.Tensor) -> tuple[Curve, Curve]:
-    """Every activation is a function of the gate times a function of up."""
-    limit, up_limit = how.limit or 0, how.up_limit or 0
-    match how.name:
-        case "swiglu":
-            return _silu(gate), (up, 1)
-        case "geglu":
-            return _gelu(gate), (up, 1)
-        case "reglu":
-            return (gate.relu(), gate > 0), (up, 1)
-        case "relu2":
-            return (gate.relu().square(), 2 * gate.relu()), (up, 1)
-        case "swiglu_clamp_before":
-            return _chain(_clip(gate, None, limit), _silu), _clip(up, -up_limit, up_limit)
-        case "swiglu_clamp_after":
-            of_gate = _chain(_silu(gate), lambda x: _clip(x, None, limit))
-            return of_gate, _clip(up, -up_limit, up_limit)
-        case "swiglu_oai":
-            of_gate = _chain(_clip(gate, None, limit), lambda x: _silu(x, 1.702))
-            return of_gate, _chain(_clip(up, -up_limit, up_limit), lambda x: (x + 1, 1))
-        case "situ":
-            (clipped, slope), sigmoid = _soft_clip(gate, limit), gate.sigmoid()
-            of_gate = clipped * sigmoid, sigmoid * (slope + clipped * (1 - sigmoid))
-            return of_gate, _soft_clip(up, up_limit) if up_limit > 0 else (up, 1)
-    raise NotImplementedError(f"a gradient is not implemented for the activation {how.name}")
+CHUNK_WEIGHTS = 1 << 20  # the most that one product holds in floats
+MAX_EXPERTS_AT_ONCE = 8  # more threads would wait for the GIL
+_LINE = 16  # floats in a cache line
 
 
 def check_differentiable(layer: MoeLayer | Experts | Projection) -> None:
     refuse_unknown_parts(layer, "a gradient")
 
 
-def times_weight(
-    rows: torch.Tensor, projection: Projection, total: torch.Tensor | None = None
-) -> torch.Tensor:
-    """`rows @ (scale * weight)`, added to `total` in place if there is one."""
-    weight = projection.weight
-    scale = 1.0 if projection.scale is None else float(np.ravel(projection.scale)[0])
+def transposed_floats(weight: Tensor) -> Tensor:
+    rows, width = weight.shape
+    if getattr(weight, "rotation", None):
+        return Tensor(np.ascontiguousarray(weight.dequantize().T), "F32", (width, rows))
+    # An odd number of whole lines apart, the columns do not evict each other from the cache.
+    stride = _LINE * (-(-rows // _LINE) | 1)
+    memory = np.empty(width * stride + _LINE, np.float32)
+    columns = memory[-memory.ctypes.data // 4 % _LINE :][: width * stride].reshape(width, stride)
+    dequantize(weight.matrices(), weight.type, width, columns, stride)
+    return Tensor(columns[:, :rows], "F32", (width, rows))
+
+
+def times_weight(y: Floats, projection: Projection, pool: ExpertPool | None) -> Floats:
+    """`y @ (scale * weight)`."""
+    weight, total = projection.weight, None
     step = max(1, CHUNK_WEIGHTS // weight.shape[1])
-    kept = float(total is not None)
-    total = rows.new_empty(len(rows), weight.shape[1]) if total is None else total
     for start in range(0, weight.shape[0], step):
-        chunk = slice(start, start + step)
-        values = torch.from_numpy(weight[chunk].dequantize())
-        total.addmm_(rows[:, chunk], values, beta=kept, alpha=scale)
-        kept = 1
+        rows = weight if step >= weight.shape[0] else weight[start : start + step]
+        chunk = Projection(transposed_floats(rows), scale=projection.scale)
+        product = matmul(chunk, y[..., start : start + step], pool=pool)
+        total = product if total is None else np.add(total, product, out=total)
+    assert total is not None
     return total
 
 
@@ -106,85 +67,75 @@ def _of_expert(projection: Projection, expert: int) -> Projection:
     )
 
 
+@np.errstate(all="ignore")  # a NaN or an infinity passes through, as in torch
 def _expert_backward(
-    experts: Experts, expert: int, x: torch.Tensor, weights: torch.Tensor, grad: torch.Tensor
+    experts: Experts, expert: int, x: Floats, weights: Floats, grad: Floats, pool: ExpertPool
 ) -> Pair:
     """One expert on its own tokens. `weights` is a column."""
     *entries, down = (_of_expert(projection, expert) for projection in experts.projections)
-    inputs = x * weights if experts.weights_input else x
-    gate, *up = map(torch.from_numpy, Matmul(*entries, pool=experts.pool)(inputs.numpy()))
-    (of_gate, gate_slope), (of_up, up_slope) = _factors(
-        experts.activation, gate, up[0] if up else torch.ones_like(gate)
+    gate, *up = Matmul(*entries, pool=pool)(x * weights if experts.weights_input else x)
+    (of_gate, gate_slope), (of_up, up_slope) = activation_factors(
+        experts.activation, gate, up[0] if up else np.ones_like(gate)
     )
-    grad_hidden = times_weight(grad, down)
+    grad_hidden = times_weight(grad, down, pool)
     if not experts.weights_input:
         # A weight's gradient is grad . output, which needs no product with `down` of its own.
         grad_weights = (grad_hidden * of_gate * of_up).sum(-1)
         if down.bias is not None:
-            grad_weights += grad @ torch.tensor(down.bias, dtype=grad.dtype, device="cpu")
+            grad_weights += (grad * down.bias).sum(-1)
         grad_hidden *= weights
-    grad_x = times_weight(grad_hidden * of_up * gate_slope, entries[0])
+    grad_x = times_weight(grad_hidden * of_up * gate_slope, entries[0], pool)
     if up:
-        times_weight(grad_hidden * of_gate * up_slope, entries[1], grad_x)
+        grad_x += times_weight(grad_hidden * of_gate * up_slope, entries[1], pool)
     if experts.weights_input:
         return grad_x * weights, (grad_x * x).sum(-1)
     return grad_x, grad_weights
 
 
-def experts_backward(
-    experts: Experts, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, grad: torch.Tensor
-) -> Pair:
-    """The gradients of `x`, which is (tokens, hidden), and of `weights`, which is (tokens, k)."""
-    grad_x, grad_weights = x.new_zeros(x.shape), weights.new_zeros(weights.shape)
-    sorted_ids, order = ids.flatten().sort(stable=True)
-    used, counts = sorted_ids.unique_consecutive(return_counts=True)
-    for expert, slots in zip(used.tolist(), order.split(counts.tolist()), strict=True):
-        if expert < 0:
-            continue
-        tokens = slots // ids.shape[1]
-        of_x, of_weights = _expert_backward(
-            experts,
-            expert,
-            x.index_select(0, tokens),
-            weights.take(slots)[:, None],
-            grad.index_select(0, tokens),
-        )
-        grad_x.index_add_(0, tokens, of_x)
-        grad_weights.put_(slots, of_weights)
+@functools.cache
+def _small_pools(threads: int, isa: str) -> list[ExpertPool]:
+    count = min(threads, MAX_EXPERTS_AT_ONCE)
+    return [ExpertPool(threads // count, isa, borrow_threads=False) for _ in range(count)]
+
+
+def experts_backward(experts: Experts, x: Floats, ids: Ids, weights: Floats, grad: Floats) -> Pair:
+    """The gradients of `x`, which is (tokens, hidden), and of `weights`, which is (tokens, k).
+
+    Each thread takes whole experts, so that their floats stay in the cache of one core.
+    """
+    grad_x, grad_weights = np.zeros(x.shape, np.float32), np.zeros(weights.shape, np.float32)
+    idle = queue.SimpleQueue[ExpertPool]()
+    for pool in _small_pools(experts.pool.threads, experts.pool.isa):
+        idle.put(pool)
+
+    def backward(expert: int) -> tuple[Any, ...]:
+        tokens, slots = np.nonzero(ids == expert)
+        pool = idle.get()
+        try:
+            inputs = x[tokens], weights[tokens, slots, None], grad[tokens]
+            return tokens, slots, *_expert_backward(experts, expert, *inputs, pool)
+        finally:
+            idle.put(pool)
+
+    with ThreadPoolExecutor(count := idle.qsize()) as threads:
+        used = np.unique(ids[ids >= 0]).tolist()
+        for tokens, slots, of_x, of_weights in threads.map(backward, used, buffersize=4 * count):
+            grad_weights[tokens, slots] = of_weights
+            if np.diff(tokens).all():
+                grad_x[tokens] += of_x
+            else:  # a token has this expert twice
+                np.add.at(grad_x, tokens, of_x)
     return grad_x, grad_weights
 
 
-def layer_backward(
-    layer: MoeLayer, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, grad: torch.Tensor
-) -> Pair:
+def layer_backward(layer: MoeLayer, x: Floats, ids: Ids, weights: Floats, grad: Floats) -> Pair:
     """As `experts_backward`, with the shared expert. The routing counts as an input."""
     grad_x, grad_weights = experts_backward(layer.experts, x, ids, weights, grad)
     if layer.shared is None or not len(x):
         return grad_x, grad_weights
-    share = x.new_ones(len(x), 1)
-    gate = layer.shared_gate and _of_expert(layer.shared_gate, 0)
+    pool, gate = layer.experts.pool, layer.shared_gate and _of_expert(layer.shared_gate, 0)
+    share = sigmoid(matmul(gate, x, pool=pool)) if gate else np.ones((len(x), 1), np.float32)
+    of_x, of_share = _expert_backward(layer.shared, 0, x, share, grad, pool)
     if gate:
-        share = torch.from_numpy(Matmul(gate, pool=layer.shared.pool)(x.numpy())[0]).sigmoid()
-    of_x, of_share = _expert_backward(layer.shared, 0, x, share, grad)
-    if gate:
-        times_weight(of_share[:, None] * share * (1 - share), gate, of_x)
+        of_x += times_weight(of_share[:, None] * share * (1 - share), gate, pool)
     return grad_x + of_x, grad_weights
-
-
-def routing_weights(router: Router, logits: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-    """The weights of the experts that `router` chose, as a function that autograd can follow."""
-    chosen = logits.gather(-1, ids)
-    match router.gating:
-        case "softmax":
-            weights = logits.softmax(-1).gather(-1, ids)
-        case "softmax_of_chosen":
-            weights = chosen.softmax(-1)
-        case "sigmoid":
-            weights = chosen.sigmoid()
-        case "sqrt_softplus":
-            weights = functional.softplus(chosen).clamp(min=1e-37).sqrt()
-        case other:
-            raise NotImplementedError(f"a gradient is not implemented for the gating {other}")
-    if router.normalize:
-        weights = weights / weights.sum(-1, keepdim=True).clamp(min=router.least_sum)
-    return weights * router.scale

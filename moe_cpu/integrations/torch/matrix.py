@@ -119,12 +119,14 @@ class PackedMatrix(Matrix):
 
     def multiply_transposed(self, y: Floats) -> Floats:
         stored = y if self.rows is None else y.take(np.argsort(self.rows), axis=-1)
-        pieces = torch.from_numpy(stored).reshape(-1, self.shape[0]).split(self._heights, dim=1)
-        total = None
-        for part, piece in zip(self.parts, pieces, strict=True):
+        pieces = np.split(stored, np.cumsum(self._heights)[:-1], axis=-1)
+        for part in self.parts:
             check_differentiable(part)
-            total = times_weight(piece, part, total)
-        result = np.asarray(total).reshape(*y.shape[:-1], self.shape[1])
+        result, *others = map(
+            times_weight, pieces, self.parts, [self.pool] * len(pieces), strict=True
+        )
+        for other in others:
+            result += other
         return result if self.columns is None else result.take(self.columns, axis=-1)
 
     def dequantize(self) -> Floats:

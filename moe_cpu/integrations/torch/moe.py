@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from moe_cpu.integrations.torch import gradients
+from moe_cpu.integrations.torch.derivatives import routing_weights
 from moe_cpu.integrations.torch.matrix import PackedMatrix
 from moe_cpu.integrations.torch.operands import (
     Operand,
@@ -89,11 +90,10 @@ def _run_backward(
         gradients.layer_backward if isinstance(layer, MoeLayer) else gradients.experts_backward
     )
 
-    def rows(tensor: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        return tensor.detach().to("cpu", dtype).reshape(x.shape[:-1].numel(), tensor.shape[-1])
-
-    of_x, of_weights = backward(layer, rows(x), rows(ids, torch.int64), rows(weights), rows(grad))
-    return of_x.view(x.shape).to(x), of_weights.view(weights.shape).to(weights)
+    arrays: Any = floats(x), ids.numpy(force=True).astype(int), floats(weights), floats(grad)
+    rows = (array.reshape(x.shape[:-1].numel(), array.shape[-1]) for array in arrays)
+    of_x, of_weights = backward(layer, *rows)
+    return like(x, of_x.reshape(x.shape)), like(weights, of_weights.reshape(weights.shape))
 
 
 @_run_backward.register_fake
@@ -156,7 +156,7 @@ class MoeModule(torch.nn.Module):
             return ids, weights
         self._check_differentiable()
         assert block.logits is not None
-        followed = gradients.routing_weights(block.router, block.logits(x.float()), ids)
+        followed = routing_weights(block.router, block.logits(x.float()), ids)
         return ids, weights + (followed - followed.detach())  # our router's bits, autograd's slope
 
     def submit(

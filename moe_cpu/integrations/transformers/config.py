@@ -330,7 +330,7 @@ def read_config(model: Description, overrides: Settings) -> Any:
         if not hasattr(config, name):
             raise UnknownSettingError(f"{config_class.__name__} has no setting {name!r}")
         setattr(config, name, value)
-    config.name_or_path = model.file.path
+    config.name_or_path = model.file.path.absolute()  # peft would ask the hub for a bare name
     return config
 
 

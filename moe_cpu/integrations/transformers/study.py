@@ -13,10 +13,10 @@ import torch
 
 from moe_cpu.arrays import Floats
 from moe_cpu.integrations.torch import MoeModule
-from moe_cpu.integrations.torch.gradients import routing_weights
+from moe_cpu.integrations.torch.derivatives import routing_weights
 from moe_cpu.integrations.torch.operands import floats
 from moe_cpu.integrations.transformers import stock
-from moe_cpu.integrations.transformers.fusion import FusedMoeBlock
+from moe_cpu.integrations.transformers.fusion.moe import FusedMoeBlock
 
 _NEVER = -1e30  # finite, so that no sum or difference of two of them is NaN
 _ACTIVE_SHIFTS: weakref.WeakKeyDictionary[Any, list[Floats]] = weakref.WeakKeyDictionary()

@@ -14,7 +14,7 @@ from moe_cpu.integrations.transformers.config import (
     read_config,
     read_generation_config,
 )
-from moe_cpu.integrations.transformers.fusion import FusedMoeBlock
+from moe_cpu.integrations.transformers.fusion import fuse
 from moe_cpu.integrations.transformers.saving import guard_saving
 from moe_cpu.integrations.transformers.weights import WeightLoader
 from moe_cpu.layers.layer import MoeLayer
@@ -47,13 +47,13 @@ def _routes_alike(block: Any, layer: MoeLayer) -> bool:
     return bool(((theirs - ours).norm(dim=1) <= 1e-3 * ours.norm(dim=1)).float().median())
 
 
-def _fuse_blocks(description: Description, model: Any) -> None:
+def _check_routing(description: Description, model: Any) -> None:
     for index, block in stock.moe_blocks(model).items():
         layer: Any = description.layers[index]
         router, first = layer.router, description.first.router
         owners = (block, stock.router_of(block))
         is_biased = any(hasattr(owner, "e_score_correction_bias") for owner in owners)
-        fused = FusedMoeBlock(block, layer).layer()
+        fused = block.forward.layer()
         if (
             any(getattr(router, name) != getattr(first, name) for name in _SAME_IN_EVERY_LAYER)
             or (router.selection_bias is not None and not is_biased)
@@ -103,7 +103,8 @@ def from_gguf(file: Model, keywords: dict[str, Any]) -> Any:
     # A tied head and embedding read one tensor of the file, so tie_weights has nothing to do.
     model._tied_weights_keys, model.all_tied_weights_keys = {}, {}
     model.eval().requires_grad_(False)
-    _fuse_blocks(description, model)
+    fuse(model, description.layers)
+    _check_routing(description, model)
     _bound_dense_indexers(model)
     guard_saving(model)
     return model

@@ -1,8 +1,4 @@
-"""Runs a module and all that is inside it as one call, for as long as nobody could tell.
-
-A fused module keeps its class, its children and its parameters. It takes transformers' own path
-whenever a child has a hook or has been replaced, or a gradient or a compiled graph is wanted.
-"""
+"""A transformers MoE block as one call of our layer."""
 
 import copy
 from typing import Any
@@ -12,62 +8,12 @@ import torch
 
 from moe_cpu.integrations.torch.operands import floats, like
 from moe_cpu.integrations.transformers import stock
+from moe_cpu.integrations.transformers.fusion.base import FusedForward
 from moe_cpu.layers.layer import MoeLayer
 from moe_cpu.layers.projection import Projection
 from moe_cpu.weights.tensor import Tensor
 
 _FLOAT_TYPES = frozendict({torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"})
-
-
-class FusedForward:
-    """Stands in for the `forward` of one module. A subclass gives the one call, `fused`."""
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        self.module = module
-        self._inside = list(module.modules())[1:]
-        self._classes = [type(part) for part in module.modules()]
-        self._forwards = [kind.forward for kind in self._classes]
-        # torch has no public way to ask for a module's hooks, or for its children this quickly.
-        self._hooks = [h for m in self._inside for h in (m._forward_hooks, m._forward_pre_hooks)]
-        self._children = [part._modules for part in module.modules()]
-        self._original_children = [dict(children) for children in self._children]
-        self._parameters = [part._parameters for part in module.modules() if part._parameters]
-        self._overrides = self._current_overrides()
-        module.forward = self
-
-    def __call__(self, hidden_states: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
-        if not torch.compiler.is_compiling() and self._can_fuse(hidden_states):
-            result = self.fused(hidden_states, *arguments, **keywords)
-            if result is not None:
-                return result
-        return type(self.module).forward(self.module, hidden_states, *arguments, **keywords)
-
-    def fused(self, x: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
-        """The module's result, or None to leave the call to transformers."""
-        raise NotImplementedError
-
-    def _current_overrides(self) -> list[Any]:
-        return [part.__dict__.get("forward") for part in self._inside]
-
-    def _can_fuse(self, x: torch.Tensor) -> bool:
-        everywhere = torch.nn.modules.module
-        if (
-            any(self._hooks)
-            or everywhere._global_forward_hooks
-            or everywhere._global_forward_pre_hooks
-        ):
-            return False
-        if torch.is_grad_enabled() and (x.requires_grad or self._is_trained()):
-            return False
-        return (
-            x.is_cpu
-            and self._children == self._original_children
-            and self._current_overrides() == self._overrides
-            and [kind.forward for kind in self._classes] == self._forwards
-        )
-
-    def _is_trained(self) -> bool:
-        return any(p is not None and p.requires_grad for d in self._parameters for p in d.values())
 
 
 class FusedMoeBlock(FusedForward):
@@ -88,14 +34,18 @@ class FusedMoeBlock(FusedForward):
         return vars(self) | {"_current": (None, self._stored, None)}
 
     def fused(self, x: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
-        layer = self.layer()
-        if layer is None or (self.module.training and getattr(self.module, "jitter_noise", None)):
+        layer = self.layer_to_run()
+        if layer is None:
             return None
         values = floats(x)
         if not self._returns_weights:
             return like(x, layer(values))
         ids, weights = layer.route(values)
         return like(x, layer(values, ids, weights)), like(x, weights).flatten(end_dim=-2)
+
+    def layer_to_run(self) -> MoeLayer | None:
+        has_noise = self.module.training and getattr(self.module, "jitter_noise", None)
+        return None if has_noise else self.layer()
 
     def layer(self) -> MoeLayer | None:
         """The file's layer with the router module's present weights and settings.

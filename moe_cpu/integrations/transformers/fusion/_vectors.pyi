@@ -1,0 +1,6 @@
+from moe_cpu.arrays import Floats
+
+def rms_norm(x: Floats, weight: Floats, offset: float, epsilon: float, out: Floats) -> None: ...
+def split_heads(
+    x: Floats, cosines: Floats, sines: Floats, pairs: int, out: Floats, start: int
+) -> None: ...
