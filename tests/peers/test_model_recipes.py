@@ -97,6 +97,16 @@ def test_transformers_own_adapter_methods_save_the_adapter_alone(qwen, tmp_path)
     assert error_of(reloaded(PROMPTS).logits, model(PROMPTS).logits) < 1e-5
 
 
+def test_a_whole_matrix_trains_only_once_it_is_unpacked(qwen):
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
+    with pytest.raises(RuntimeError, match="unpacked"):
+        peft.get_peft_model(from_pretrained(qwen[1]), config)
+    model = from_pretrained(qwen[1])
+    model.lm_head = model.lm_head.unpacked()
+    peft.get_peft_model(model, config)(PROMPTS, labels=PROMPTS).loss.backward()
+    assert model.lm_head.modules_to_save.default.weight.grad.any()
+
+
 def test_a_router_that_is_unfrozen_gets_its_gradient(qwen):
     gradients = []
     for model in (copy.deepcopy(qwen[0]), from_pretrained(qwen[1])):

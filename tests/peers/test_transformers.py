@@ -193,6 +193,7 @@ def test_gpt_oss_in_its_published_mxfp4_form(tmp_path):
 def test_the_quantisation_of_a_multimodal_checkpoint_is_applied_or_refused(tmp_path):
     pytest.importorskip("accelerate")
     config = with_vision("qwen3_5_moe")
+    torch.manual_seed(0)
     stock = randomize(transformers.AutoModelForImageTextToText.from_config(config))
     stock.save_pretrained(tmp_path)
     experts = tmp_path / "experts.gguf"

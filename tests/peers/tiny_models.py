@@ -134,6 +134,7 @@ def randomize(model, seed=0):
 
 def tiny_model(model_type, seed=0, **changes):
     config = tiny_config(model_type, **changes)
+    torch.manual_seed(seed)
     return randomize(transformers.AutoModelForCausalLM.from_config(config), seed)
 
 

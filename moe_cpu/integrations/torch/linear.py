@@ -1,7 +1,8 @@
 """Linear layers and embeddings whose weights stay packed."""
 
 import copy
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,10 +48,13 @@ class PackedModule(torch.nn.Module):
             raise RuntimeError(REFUSAL)
         super().__setattr__(name, value)
 
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        if requires_grad:
-            raise RuntimeError(REFUSAL)
-        return super().requires_grad_(False)
+    def named_parameters(self, prefix: str = "", *rest: Any, **options: Any) -> Iterator[Any]:
+        """With the weight, so that unfreezing this very module raises. A parent does not list it.
+
+        peft's `modules_to_save` would otherwise train nothing, without a word.
+        """
+        yield f"{prefix}.weight" if prefix else "weight", self.weight
+        yield from super().named_parameters(prefix, *rest, **options)
 
     def _float_weight(self) -> torch.nn.Parameter:
         return torch.nn.Parameter(self.dequantize().to(self.like_weight), requires_grad=False)

@@ -93,7 +93,10 @@ class Description:
     def key(self, name: str, default: Any = _REQUIRED) -> Any:
         full_name = f"{self.file.architecture}.{name}"
         if full_name in self.file.metadata:
-            return plain(self.file.metadata[full_name])
+            value = plain(self.file.metadata[full_name])
+            if isinstance(value, str) != name.endswith(".type"):
+                raise ModelError(self.file.path, f"{full_name} is {value!r}", CONVERT_AGAIN)
+            return value
         if default is _REQUIRED:
             raise ModelError(self.file.path, f"the key {full_name} is missing", CONVERT_AGAIN)
         return default
@@ -118,6 +121,8 @@ def _rope(model: Description) -> Settings:
     kind = model.key("rope.scaling.type", "linear")
     factor = model.key("rope.scaling.factor", 0) or model.key("rope.scale_linear", 0)
     rope = {"rope_type": "default", "rope_theta": model.key("rope.freq_base", 10000.0)}
+    if not rope["rope_theta"] > 0:
+        raise ModelError(model.file.path, "its rope.freq_base is not positive", CONVERT_AGAIN)
     if kind not in ("none", "linear", "yarn"):
         raise model.refusal(f"the rope.scaling.type {kind!r} is not implemented")
     if kind == "none" or not factor:
@@ -234,11 +239,12 @@ def _gated_delta_net(model: Description, common: Settings, model_type: str) -> S
     if model.key("ssm.v_head_reordered", is_tiled) != is_tiled:
         raise model.refusal("its ssm.v_head_reordered is not implemented")
     prefix = f"{model.file.architecture}."
-    keys = {"full_attention_interval": 4, "rope.dimension_sections": []} | {
-        name.removeprefix(prefix): model.key(name.removeprefix(prefix))
+    keys = {"full_attention_interval": 4} | {
+        name.removeprefix(prefix): plain(model.file.metadata[name])
         for name in model.file.metadata
         if name.startswith(prefix)
     }
+    keys["rope.dimension_sections"] = model.key("rope.dimension_sections", [])
     keys["expert_feed_forward_length"] = common["moe_intermediate_size"]
     keys["expert_shared_feed_forward_length"] = common["shared_expert_intermediate_size"]
     theirs = get_gguf_config(

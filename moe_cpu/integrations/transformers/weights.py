@@ -130,12 +130,12 @@ class WeightLoader:
     def _linear(self, name: str, linear: torch.nn.Linear) -> PackedLinear:
         layout, count = self._layout, linear.out_features
         stem, split = layout.stem(name), layout.split_stems(name)
-        rows = layout.rows(name, count)
+        row_order = layout.rows
         if match := _SHARED_EXPERT.fullmatch(name):
             parts = self._shared_expert(int(match[1]), match[2])
         elif split and f"{split[0]}.weight" in self._tensors:
             parts = [self._projection(part) for part in split]
-            rows = layout.rows_of_split(name, count)
+            row_order = layout.rows_of_split
             if name.endswith("kv_b_proj"):
                 return self._keys_and_values(*parts)
         elif name == "lm_head" and self._model.config.tie_word_embeddings:
@@ -144,8 +144,9 @@ class WeightLoader:
             parts = [self._projection(stem or (split or [name])[0])]
         for part in parts:
             self._check_shape(part.weight.name, part.weight.shape[1:], linear.weight.shape[1:])
-        matrix = PackedMatrix(parts, rows, layout.columns(name), self._pool)
-        self._check_shape(parts[0].weight.name, matrix.shape, linear.weight.shape)
+        shape = sum(part.weight.shape[0] for part in parts), linear.in_features
+        self._check_shape(parts[0].weight.name, shape, linear.weight.shape)
+        matrix = PackedMatrix(parts, row_order(name, count), layout.columns(name), self._pool)
         return PackedLinear(matrix, dtype=self._dtype)
 
     def _shared_expert(self, index: int, suffix: str) -> list[Projection]:

@@ -71,23 +71,25 @@ def _select_every_token(indexer: Any, arguments: Any, keywords: dict[str, Any]) 
 def _bound_dense_indexers(model: Any) -> None:
     """Qwen3.8's indexer pads to its budget, which is the whole context if attention is dense."""
     for module in model.modules():
-        is_dense = getattr(module, "token_budget", 0) >= model.config.max_position_embeddings
-        if is_dense and module.compress_ratio == 1:
+        is_indexer = getattr(module, "compress_ratio", None) == 1
+        if is_indexer and module.token_budget >= model.config.max_position_embeddings:
             module.register_forward_pre_hook(_select_every_token, with_kwargs=True)
 
 
-def _empty_model(file: Model, overrides: dict[str, Any], **options: Any) -> tuple[Description, Any]:
+def _empty_model(
+    file: Model, overrides: dict[str, Any], dtype: torch.dtype
+) -> tuple[Description, Any]:
     try:
         description = Description(file)
         config = read_config(description, overrides)
         generation_config = read_generation_config(description)
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     except ModelError, UnknownSettingError:
         raise
-    except Exception as error:  # a key of the wrong type, or a config class's own checks
+    except Exception as error:  # whatever a config or a model class trips on
         cause = f"its keys do not describe a {file.architecture} model: {error!r}"
         raise ModelError(file.path, cause, CONVERT_AGAIN) from error
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, **options)
     model.generation_config = generation_config
     return description, model
 
@@ -97,8 +99,12 @@ def from_gguf(file: Model, keywords: dict[str, Any]) -> Any:
     dtype = _dtype(overrides.pop("dtype", overrides.pop("torch_dtype", None)))
     if str(device := overrides.pop("device_map", None)) not in ("None", "cpu", "auto"):
         raise ValueError(f"packed weights run on the CPU, so device_map cannot be {device!r}")
+    for idle in ("trust_remote_code", "low_cpu_mem_usage"):  # they have nothing to act on
+        overrides.pop(idle, None)
     attention = overrides.pop("attn_implementation", None)
-    description, model = _empty_model(file, overrides, dtype=dtype, attn_implementation=attention)
+    description, model = _empty_model(file, overrides, dtype)
+    if attention is not None:
+        model.set_attn_implementation(attention)
     WeightLoader(model, description, dtype).load()
     # A tied head and embedding read one tensor of the file, so tie_weights has nothing to do.
     model._tied_weights_keys, model.all_tied_weights_keys = {}, {}

@@ -1,18 +1,19 @@
 """Norms and attention with rotary embeddings, on NumPy arrays and in few steps."""
 
-import importlib
+import sys
 from typing import Any
 
 import numpy as np
 import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from moe_cpu.arrays import Floats
 from moe_cpu.integrations.torch.operands import floats
 from moe_cpu.integrations.transformers.fusion import cache as growing
 from moe_cpu.integrations.transformers.fusion._vectors import rms_norm, split_heads
-from moe_cpu.integrations.transformers.fusion.base import FusedForward
+from moe_cpu.integrations.transformers.fusion.base import FusedForward, is_stock
 
 
 def _biased(linear: Any, product: Floats) -> Floats:
@@ -77,6 +78,7 @@ class FusedAttention(FusedForward):
             and "past_key_values" not in keywords
             and config["_attn_implementation_internal"] in ("sdpa", "eager")
             and config.get("clip_qkv") is None
+            and is_stock(sys.modules[type(module).__module__].apply_rotary_pos_emb)
             and not (module.training and module.attention_dropout)
         )
 
@@ -142,13 +144,14 @@ class FusedAttention(FusedForward):
     ) -> Any:
         module, (batch, _, tokens, size) = self.module, queries.shape
         name = vars(module.config)["_attn_implementation_internal"]
-        if name == "sdpa" and tokens == 1 and mask is None:
+        eager = sys.modules[type(module).__module__].eager_attention_forward
+        interface = ALL_ATTENTION_FUNCTIONS.get_interface(name, eager)
+        if interface is sdpa_attention_forward and tokens == 1 and mask is None:
             # The queries of one key head go in as its tokens, so that its keys are read once.
             grouped = torch.from_numpy(queries.reshape(batch, keys.shape[1], -1, size))
             attend = torch.nn.functional.scaled_dot_product_attention
             return attend(grouped, keys, values, scale=module.scaling), None
-        eager = importlib.import_module(type(module).__module__).eager_attention_forward
-        return ALL_ATTENTION_FUNCTIONS.get_interface(name, eager)(
+        return interface(
             module,
             torch.from_numpy(queries),
             keys,

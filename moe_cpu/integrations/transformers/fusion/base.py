@@ -9,6 +9,12 @@ from typing import Any
 import torch
 
 
+def is_stock(function: Any) -> bool:
+    """False for a function that a user has patched into transformers."""
+    package = getattr(function, "__module__", "").partition(".")[0]
+    return package in ("transformers", "torch", "moe_cpu")
+
+
 class FusedForward:
     """Stands in for the `forward` of one module. A subclass gives the one call, `fused`."""
 
@@ -16,7 +22,9 @@ class FusedForward:
         self.module = module
         self._inside = list(module.modules())[1:]
         self._classes = [type(part) for part in module.modules()]
-        self._forwards = [kind.forward for kind in self._classes]
+        self._forwards = [
+            kind.forward if is_stock(kind.forward) else None for kind in self._classes
+        ]
         # torch has no public way to ask for a module's hooks, or for its children this quickly.
         self._hooks = [h for m in self._inside for h in (m._forward_hooks, m._forward_pre_hooks)]
         self._children = [part._modules for part in module.modules()]
