@@ -6,6 +6,7 @@ prints the lines of `fingerprint.txt` whose names start with a prefix. The input
 and exact float operations, so no release of NumPy changes them.
 """
 
+import copy
 import functools
 import hashlib
 import math
@@ -15,7 +16,18 @@ from pathlib import Path
 import numpy as np
 
 import moe_cpu
-from moe_cpu import Activation, Experts, MoeLayer, Projection, Router, Tensor
+from moe_cpu import (
+    Activation,
+    Experts,
+    GroupedExperts,
+    Latent,
+    MoeLayer,
+    Projection,
+    RmsNorm,
+    Rotation,
+    Router,
+    Tensor,
+)
 from moe_cpu.weights.formats import FORMATS
 
 GATINGS = ("softmax", "sigmoid", "softmax_of_chosen", "sqrt_softplus")
@@ -24,6 +36,7 @@ ACTIVATION_LIMITS = dict.fromkeys(["swiglu", "swiglu_oai", "geglu", "reglu", "re
     "swiglu_clamp_after": 2,
     "situ": 3,
 }
+PARTS = ("router_input", "token_ids", "latent", "output_norm", "grouped", "rotation", "scale")
 EXPERTS, HIDDEN, WIDTH = 16, 512, 256
 LONG_WINDOW = 512  # tokens: too many to keep each expert's output, on one or two threads
 
@@ -114,10 +127,52 @@ def layer_results(kind, type_names, activation, gating, pool):
     return [layer(x)] if kind == "long" else [layer(x), layer.experts(x[2:], *layer.route(x[2:]))]
 
 
+def rotated(projection, block):
+    weight = projection.weight
+    signs = np.copysign(1, floats("signs", weight.shape[-1]))
+    folded = Tensor(weight.packed, weight.type, weight.shape, rotation=Rotation(block, signs))
+    return copy.replace(projection, weight=folded)
+
+
+def with_part(layer, part):
+    experts, router, norm = layer.experts, layer.router, RmsNorm(floats("norm", HIDDEN))
+    match part:
+        case "router_input":
+            return {"router": copy.replace(router, separate_input="h", input_norm=norm)}
+        case "token_ids":
+            table = random_bytes("table", 256 * 4).reshape(256, 4) % EXPERTS
+            media_bias = floats("media", EXPERTS)
+            return {"router": copy.replace(router, token_table=table, media_bias=media_bias)}
+        case "latent":
+            down, up = (weights(side, "Q8_0", HIDDEN, HIDDEN) for side in ("in", "out"))
+            return {"latent": Latent(down, up, norm, RmsNorm())}
+        case "output_norm":
+            norm = copy.replace(norm, weight_first=True)
+            return {"experts": copy.replace(experts, output_norm=norm)}
+        case "grouped":
+            matrices = (projection.weight[::4] for projection in experts.projections)
+            return {"grouped": GroupedExperts(Experts(*matrices, pool=experts.pool), 0.05)}
+        case "rotation":
+            up, down = rotated(experts.up, 512), rotated(experts.down, 64)
+            return {"experts": copy.replace(experts, up=up, down=down)}
+    return {"scale": 0.7}
+
+
+def part_results(part, pool):
+    plain = layer_of(["BF16", "Q2_0", "Q4_K", "Q8_0"], "swiglu", "sqrt_softplus", pool)
+    layer, x = copy.replace(plain, **with_part(plain, part)), tokens(9, HIDDEN)
+    token_ids = random_bytes("tokens", len(x)).astype(int)
+    token_ids[2::3] = -1
+    extra = {"router_input": floats("h", *x.shape), "token_ids": token_ids}
+    extra = {keyword: extra[keyword] for keyword in layer.needs}
+    return [layer(x, **extra), *layer.route(x, **extra), layer.experts.down.weight[3].dequantize()]
+
+
 def cases():
     """Name to a function that takes a pool and returns arrays."""
     types = moe_cpu.supported_types()
     found = {f"matmul/{name}": functools.partial(matmul_results, name) for name in types}
+    found |= {f"part/{name}": functools.partial(part_results, name) for name in PARTS}
     layers = {name: ([name] * 4, "swiglu", "softmax") for name in types} | {
         name: (["BF16", "Q2_0", "Q4_K", "Q8_0"], name, GATINGS[index % 4])
         for index, name in enumerate(ACTIVATION_LIMITS)

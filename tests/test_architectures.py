@@ -83,8 +83,10 @@ def test_clamps_reach_the_routed_and_the_shared_experts(
 @pytest.mark.parametrize(
     ("architecture", "extra", "activation", "reason"),
     [
-        ("deepseek4", {}, Activation("swiglu_clamp_before", 10), "token's id"),
-        ("gemma4", {}, Activation("geglu"), "differently normalised"),
+        ("zaya1", {}, Activation(), "state of the layer before"),
+        ("deepseek4", {}, Activation("swiglu_clamp_before", 10), "exp_probs_b.bias, which is"),
+        ("gemma4", {}, Activation("geglu"), "ffn_gate_inp.scale, which is missing"),
+        ("grovemoe", {}, Activation(), "ffn_gate_chexps.weight, which is missing"),
         ("maion-coder", {}, Activation(), "latent"),
         (
             "kimi-k3",
@@ -169,6 +171,9 @@ def test_an_unknown_architecture_is_inspected_but_runs_only_with_a_row(tmp_path,
         {"reads": ("norm",)},
         {"activation": "x"},
         {"selection_bias": 1},
+        {"latent": True},
+        {"dense": "optional"},
+        {"router_norm": "rms"},
     ],
 )
 def test_a_mistyped_row_is_refused(fields):

@@ -56,7 +56,7 @@ def test_run_reports_paths_and_error(model, report, monkeypatch):
 
 
 def test_run_uses_random_routing_where_only_the_experts_can_run(tmp_path, report):
-    assert report("run", write(tmp_path / "gemma.gguf", keys("gemma4")), "--tokens", 2)[
+    assert report("run", write(tmp_path / "zaya.gguf", keys("zaya1")), "--tokens", 2)[
         "random_routing"
     ]
 
@@ -258,7 +258,7 @@ def test_verify_fails_on_one_differing_bit(model, report, monkeypatch):
 
 def test_verify_fails_on_other_routing_or_values_than_float64s(model, report, monkeypatch):
     honest = reference.select
-    monkeypatch.setattr(reference, "select", lambda router, logits: honest(router, -logits))
+    monkeypatch.setattr(reference, "select", lambda router, logits, _: honest(router, -logits))
     assert report("verify", model, "--layer", 1, status=1)["layers"][0]["routing_mismatches"] == 8
     monkeypatch.undo()
     monkeypatch.setattr(reference, "activate", lambda how, gate, up: gate * up)

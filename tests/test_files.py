@@ -267,7 +267,7 @@ def test_a_download_cut_off_at_the_size_of_the_other_layout_is_not_misread(tmp_p
         load(path)
 
 
-def test_hadamard_folded_tensors_are_refused_and_others_are_not(tmp_path):
+def test_tensors_of_an_unknown_folding_are_refused_and_others_are_not(tmp_path):
     folded = {
         "prism.hadamard.version": 1,
         "prism.hadamard.weight_names": ["q", "blk.1.ffn_down_exps.weight"],

@@ -4,13 +4,14 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from moe_cpu import synthetic
-from moe_cpu.arrays import Floats, Ids
+from moe_cpu.arrays import Floats
 from moe_cpu.cli.common import (
     Report,
     add_architecture,
@@ -31,6 +32,9 @@ from moe_cpu.testing import reference
 CHECKED_TOKENS = 4
 SECONDS_PER_FIGURE = 0.5
 
+# The arguments of a layer's call by keyword, or of its experts' where only those can run.
+type Inputs = dict[str, NDArray[Any]]
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -39,8 +43,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", type=positive, default=512, help="in the prompt (default: 512)")
     parser.add_argument("--layer", type=int, help="run only this block")
     parser.add_argument("--input", type=Path, help="a .npy file of activations, (..., hidden)")
+    parser.add_argument("--router-input", type=Path, help="a .npy file of what the router reads")
+    parser.add_argument("--token-ids", type=Path, help="a .npy file of the tokens' ids")
     parser.add_argument("--output", type=Path, help="where to save the layer's output, as .npy")
     add_architecture(parser)
+
+
+def _random_inputs(rng: np.random.Generator, model: Model, index: int, tokens: int) -> Inputs:
+    layer, shape = model.layers[index], layer_shape(model, index)
+    x, ids, weights = synthetic.random_routing(rng, tokens, shape._replace(hidden=layer.hidden))
+    if layer.router is None:
+        return {"x": x, "ids": ids, "weights": weights}
+    inputs: Inputs = {"x": x}
+    if "router_input" in layer.needs:
+        inputs["router_input"] = rng.standard_normal(x.shape, np.float32)
+    if "token_ids" in layer.needs:
+        inputs["token_ids"] = rng.integers(0, layer.router.vocabulary, tokens)
+    return inputs
 
 
 def _speed(model: Model, indices: list[int], pool: ExpertPool, tokens: int) -> Report:
@@ -53,12 +72,10 @@ def _speed(model: Model, indices: list[int], pool: ExpertPool, tokens: int) -> R
         seconds = 0.0
         for index in indices:
             layer = model.layers[index]
-            x, ids, weights = synthetic.random_routing(rng, tokens, layer_shape(model, index))
-            call: Callable[[], Floats] = (
-                partial(layer, x) if layer.router else partial(layer.experts, x, ids, weights)
-            )
+            call: Callable[..., Floats] = layer if layer.router else layer.experts
+            inputs = _random_inputs(rng, model, index, tokens)
             start = time.perf_counter()
-            call()
+            call(**inputs)
             seconds += time.perf_counter() - start
         passes.append(seconds)
     stats, seconds = pool.stats(), statistics.median(passes[1:])
@@ -70,33 +87,52 @@ def _speed(model: Model, indices: list[int], pool: ExpertPool, tokens: int) -> R
     }
 
 
-def _error(layer: MoeLayer, x: Floats, ids: Ids, weights: Floats) -> float | None:
-    y = layer.experts(x, ids, weights)
+def _error(layer: MoeLayer, inputs: Inputs) -> float | None:
+    x = inputs["x"]
     if layer.router:
-        y, (ids, weights) = layer(x), layer.route(x)
-    return finite(reference.relative_error(y, reference.run_layer(layer, x, ids, weights)))
+        y, (ids, weights) = layer(**inputs), layer.route(**inputs)
+    else:
+        ids, weights = inputs["ids"], inputs["weights"]
+        y = layer.experts(x, ids, weights)
+    exact = reference.run_layer(layer, x, ids, weights, inputs.get("router_input"))
+    return finite(reference.relative_error(y, exact))
+
+
+def _open_array(source: Path) -> NDArray[Any]:
+    try:
+        return np.lib.format.open_memmap(source, "r")
+    except ValueError as error:
+        raise ValueError(f"{source} is not a .npy array of numbers: {error}") from None
 
 
 def _run_input(
-    model: Model, indices: list[int], pool: ExpertPool, source: Path, target: Path | None
+    model: Model,
+    indices: list[int],
+    pool: ExpertPool,
+    sources: dict[str, Path],
+    target: Path | None,
 ) -> Report:
     if len(indices) > 1:
         raise ValueError("--input needs --layer, to say which layer gets the activations")
-    inputs = [source, *model.paths]
+    inputs = [*sources.values(), *model.paths]
     if target is not None:
         check_target(target, True, inputs)
-    try:
-        x = np.lib.format.open_memmap(source, "r")
-    except ValueError as error:
-        raise ValueError(f"{source} is not a .npy array of numbers: {error}") from None
+    arrays = {keyword: _open_array(source) for keyword, source in sources.items()}
     layer = model.layers[indices[0]]
+    for keyword, what in layer.router.needs.items() if layer.router else ():
+        if keyword not in arrays:
+            option = keyword.replace("_", "-")
+            raise ValueError(f"block {indices[0]} needs --{option}, as its router reads {what}")
     start = time.perf_counter()
-    y = layer(x)
+    y = layer(**arrays)
     seconds, stats = time.perf_counter() - start, pool.stats()
     if target is not None:
         with whole_file(target, True, inputs) as unfinished, unfinished.open("wb") as file:
             np.save(file, y)
-    sample = np.asarray(x.reshape(-1, layer.hidden)[:CHECKED_TOKENS], np.float32)
+    sample = {
+        keyword: array.reshape(-1, *array.shape[y.ndim - 1 :])[:CHECKED_TOKENS]
+        for keyword, array in arrays.items()
+    }
     return {
         "input": {
             "tokens": stats["tokens"],
@@ -105,13 +141,20 @@ def _run_input(
             "rows_by_kernel_path": stats["rows"],
         },
         "output": target and str(target),
-        "relative_error": _error(layer, sample, *layer.route(sample)),
+        "relative_error": _error(layer, sample),
     }
 
 
 def execute(arguments: argparse.Namespace) -> Report:
-    if arguments.output and not arguments.input:
-        raise ValueError("--output needs --input")
+    for option in ("output", "router_input", "token_ids"):
+        if getattr(arguments, option) and not arguments.input:
+            raise ValueError(f"--{option.replace('_', '-')} needs --input")
+    given = {
+        "x": arguments.input,
+        "router_input": arguments.router_input,
+        "token_ids": arguments.token_ids,
+    }
+    sources = {keyword: source for keyword, source in given.items() if source}
     with (
         ExpertPool() as pool,
         moe_model(arguments.model, pool, architecture=arguments.architecture) as model,
@@ -129,14 +172,13 @@ def execute(arguments: argparse.Namespace) -> Report:
             "threads": pool.threads,
         }
         if arguments.input:
-            return report | _run_input(model, indices, pool, arguments.input, arguments.output)
+            return report | _run_input(model, indices, pool, sources, arguments.output)
         prompt = _speed(model, indices, pool, arguments.tokens)  # first, as it pages the weights in
-        shape = layer_shape(model, indices[0])
-        sample = synthetic.random_routing(np.random.default_rng(1), CHECKED_TOKENS, shape)
+        sample = _random_inputs(np.random.default_rng(1), model, indices[0], CHECKED_TOKENS)
         return report | {
             "decode": _speed(model, indices, pool, 1),
             "prompt": prompt,
-            "relative_error": _error(first, *sample),
+            "relative_error": _error(first, sample),
         }
 
 
@@ -147,7 +189,7 @@ def lines(report: Report) -> Iterator[str]:
         yield f"Model: {report['model']}"
     yield f"MoE layers run: {len(report['layers'])}; the first is {report['first_layer']}"
     if report["random_routing"]:
-        yield "This model's routing needs more than x, so its experts are chosen at random."
+        yield "This model's router cannot be run, so its experts are chosen at random."
     yield f"ISA: {report['isa']}, threads: {report['threads']}"
     yield ""
     rows = [["", "tokens", "tokens/s", "GB/s", "kernel paths (share of rows)"]]

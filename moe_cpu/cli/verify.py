@@ -4,7 +4,8 @@ import argparse
 import contextlib
 import hashlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +36,9 @@ from moe_cpu.weights.tensor import Tensor
 
 MOST_NMSE = 2e-3  # int8 activations give about 1e-4; a wrong weight or expert gives far more
 ROUTING_TOLERANCE = 1e-4, 3e-2  # of scores, for float routers and for quantised ones
+
+# The arguments of a layer's call by keyword, or of its experts' where only those can run.
+type Inputs = dict[str, NDArray[Any]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -86,43 +90,53 @@ def _scan(model: Model, layer: int | None, pool: ExpertPool) -> Report:
 def _one_of_each_kind(model: Model) -> list[int]:
     """The first and last layers, and the first with each mix of types and shapes."""
     kinds = {
-        tuple((t.type, t.shape) for t in model.moe_tensors(index)): index
+        (model.layers[index].needs, *((t.type, t.shape) for t in model.moe_tensors(index))): index
         for index in reversed(list(model.layers))
     }
     return sorted({*kinds.values(), max(model.layers)})
 
 
-def _inputs(model: Model, index: int, tokens: int) -> tuple[Floats, Ids, Floats]:
+def _inputs(model: Model, index: int, tokens: int) -> Inputs:
     """From a hash, so that every machine and NumPy version has the same bits."""
-    hidden, _, count, slots = layer_shape(model, index)
-    stream = hashlib.shake_128(f"moe_cpu {index}".encode()).digest(2 * tokens * (hidden + slots))
+    layer, (_, _, count, slots) = model.layers[index], layer_shape(model, index)
+    size = 2 * tokens * (layer.hidden + slots)
+    stream = hashlib.shake_128(f"moe_cpu {index}".encode()).digest(size)
     numbers = np.frombuffer(stream, "<i2").reshape(tokens, -1)
-    ids = numbers[:, :slots].astype(np.int64) % count
-    return numbers[:, slots:] / np.float32(16384), ids, np.full(ids.shape, 1 / slots, np.float32)
-
-
-def _run(layer: MoeLayer, x: Floats, ids: Ids, weights: Floats) -> tuple[Floats, Ids, Floats]:
-    """The batch, then its first token once, twice and five times over, for each kernel path."""
-    order = [list(range(len(x))), [0], [0] * 2, [0] * 5]
+    inputs: Inputs = {"x": numbers[:, slots:] / np.float32(16384)}
     if layer.router is None:
-        return (
-            np.concatenate([layer.experts(x[o], ids[o], weights[o]) for o in order]),
-            ids,
-            weights,
-        )
-    return np.concatenate([layer(x[tokens]) for tokens in order]), *layer.route(x)
+        ids = numbers[:, :slots].astype(np.int64) % count
+        return inputs | {"ids": ids, "weights": np.full(ids.shape, 1 / slots, np.float32)}
+    if "router_input" in layer.needs:
+        inputs["router_input"] = inputs["x"][:, ::-1]
+    if "token_ids" in layer.needs or layer.router.media_bias is not None:
+        inputs["token_ids"] = numbers[:, 0].astype(np.int64) % layer.router.vocabulary
+        inputs["token_ids"][3::4] = -1
+    return inputs
 
 
-def _routing_mismatches(layer: MoeLayer, x: Floats, ids: Ids, weights: Floats) -> tuple[int, int]:
+def _run(layer: MoeLayer, inputs: Inputs) -> tuple[Floats, Ids, Floats]:
+    """The batch, then its first token once, twice and five times over, for each kernel path."""
+    call: Callable[..., Floats] = layer if layer.router else layer.experts
+    batches = slice(None), [0], [0] * 2, [0] * 5
+    y = np.concatenate([call(**{k: v[tokens] for k, v in inputs.items()}) for tokens in batches])
+    ids, weights = layer.route(**inputs) if layer.router else (inputs["ids"], inputs["weights"])
+    return y, ids, weights
+
+
+def _routing_mismatches(
+    layer: MoeLayer, inputs: Inputs, ids: Ids, weights: Floats
+) -> tuple[int, int]:
     """Tokens routed otherwise than in float64: those that a near tie explains, and the others."""
     if layer.router is None:
         return 0, 0
     tolerance = ROUTING_TOLERANCE[layer.router.logits.weight.type not in ("F32", "F16", "BF16")]
-    logits = reference.project(layer.router.logits, x.astype(np.float64))
+    logits = reference.router_logits(layer.router, inputs.get("router_input", inputs["x"]))
 
     def agrees(nudge: reference.Doubles | float) -> np.ndarray:
         assert layer.router
-        their_ids, their_weights = reference.select(layer.router, logits + nudge)
+        their_ids, their_weights = reference.select(
+            layer.router, logits + nudge, inputs.get("token_ids")
+        )
         close = np.isclose(np.sort(weights), np.sort(their_weights), 10 * tolerance, tolerance)
         return np.asarray((np.sort(ids) == np.sort(their_ids)).all(axis=1) & close.all(axis=1))
 
@@ -143,9 +157,10 @@ def _settings(default_threads: int) -> list[Report]:
     ]
 
 
-def _accuracy(layer: MoeLayer, x: Floats, y: Floats, ids: Ids, weights: Floats) -> Report:
-    nmse = reference.relative_error(y, reference.run_layer(layer, x, ids, weights)) ** 2
-    ties, mismatches = _routing_mismatches(layer, x, ids, weights)
+def _accuracy(layer: MoeLayer, inputs: Inputs, y: Floats, ids: Ids, weights: Floats) -> Report:
+    exact = reference.run_layer(layer, inputs["x"], ids, weights, inputs.get("router_input"))
+    nmse = reference.relative_error(y, exact) ** 2
+    ties, mismatches = _routing_mismatches(layer, inputs, ids, weights)
     return {
         "nmse": finite(nmse),
         "routing_mismatches": mismatches,
@@ -169,7 +184,7 @@ def _compare(
                 load(model.path, pool=pool, architecture=architecture) as copy,
             ):
                 for index in indices:
-                    y, ids, weights = _run(copy.layers[index], *inputs[index])
+                    y, ids, weights = _run(copy.layers[index], inputs[index])
                     results.setdefault(index, (y[:tokens], ids, weights))
                     batch_free &= y[tokens:].tobytes() == y[0].tobytes() * 8
                     digest.update(y.tobytes() + ids.tobytes() + weights.tobytes())
@@ -178,8 +193,7 @@ def _compare(
             outcome = {"sha256": digest.hexdigest(), "same_in_any_batch": batch_free}
             runs.append(setting | {"kernel_paths": paths} | outcome)
         for index, result in results.items():
-            x = inputs[index][0]
-            layers.append({"index": index} | _accuracy(model.layers[index], x, *result))
+            layers.append({"index": index} | _accuracy(model.layers[index], inputs[index], *result))
             bar.update()
     identical = all(run["sha256"] == runs[0]["sha256"] and run["same_in_any_batch"] for run in runs)
     return {

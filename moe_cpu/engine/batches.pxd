@@ -1,7 +1,7 @@
 # A window's slots, sorted by expert into batches, and how a step shares out their rows.
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 
-from moe_cpu.engine.plan cimport Matrix, Run, Work
+from moe_cpu.engine.plan cimport Matrix, Norm, Run, Work
 from moe_cpu.engine.products cimport RowRange
 from moe_cpu.kernels.interface cimport Activation
 
@@ -22,6 +22,8 @@ ctypedef struct ExpertSet:
     int ids  # a buffer of int32 for each slot; -1 skips one. NO_BUFFER gives each token expert 0
     int weights  # a buffer of floats for each slot. NO_BUFFER means ones
     int inputs[2]  # the buffers that were prepared for gate and for up
+    Norm output_norm  # of each slot's output, before its weight applies
+    bint is_uncounted  # the stats leave out which of these experts the tokens chose
 
 ctypedef struct Slot:
     int token

@@ -6,7 +6,7 @@ from cpython.buffer cimport (
     PyBuffer_Release,
     PyObject_GetBuffer,
 )
-from libc.stdint cimport uint8_t
+from libc.stdint cimport int32_t, uint8_t
 from libc.string cimport memset
 
 from moe_cpu.engine.interface cimport *
@@ -36,15 +36,31 @@ cdef class PlanBuilder:
         self.owners, self.watches, self.weights_in_memory = [], [], []
         begin_plan(&self.plan, arguments)
 
-    cdef const float* keep_floats(self, object values) except? NULL:
+    cdef const void* keep(self, object values) except? NULL:
         cdef Py_buffer view
         if values is None:
             return NULL
         PyObject_GetBuffer(values, &view, PyBUF_C_CONTIGUOUS)
         self.owners.append(values)
-        cdef const float* data = <float*>view.buf
+        cdef const void* data = view.buf
         PyBuffer_Release(&view)
         return data
+
+    cdef const float* keep_floats(self, object values) except? NULL:
+        return <const float*>self.keep(values)
+
+    cdef Norm norm_of(self, object norm) except *:
+        if norm is None:
+            return Norm(0, NULL, False)
+        return Norm(norm.epsilon, self.keep_floats(norm.weight), norm.weight_first)
+
+    cdef Selection selection_of(self, object router) except *:
+        return Selection(
+            router.logits.weight.shape[0], router.top_k, GATINGS.index(router.gating) + 1,
+            router.selects_on_logits, self.keep_floats(router.selection_bias),
+            router.groups, router.groups_used if router.groups > 1 else 1,
+            router.normalize, router.least_sum, router.scale,
+        )
 
     cdef int bind(self, Matrix* matrix, object projection) except -1:
         cdef Py_buffer view
@@ -66,9 +82,14 @@ cdef class PlanBuilder:
             self.watches.append(weight.watch)
         matrix.bias, matrix.bias_stride = self.keep_floats(projection.bias), matrix.rows
         matrix.scale = self.keep_floats(projection.scale)
+        if weight.rotation is not None:
+            matrix.rotation_block = weight.rotation.block
+            matrix.rotation_signs = self.keep_floats(weight.rotation.signs)
         return 0
 
     cdef int bind_set(self, ExpertSet* target, object experts, int ids, int weights) except -1:
+        memset(target, 0, sizeof(ExpertSet))
+        target.output_norm = self.norm_of(experts.output_norm)
         self.bind(&target.matrices[<int>GATE_PART], experts.gate)
         self.bind(&target.matrices[<int>UP_PART], experts.up)
         self.bind(&target.matrices[<int>DOWN_PART], experts.down)
@@ -96,16 +117,35 @@ cdef class PlanBuilder:
     def sigmoid(self, int values):
         add_sigmoid(&self.plan, values)
 
-    def route(self, int logits, router, int ids, int weights):
-        cdef Selection selection = Selection(
-            router.logits.weight.shape[0], router.top_k, GATINGS.index(router.gating) + 1,
-            router.selects_on_logits, self.keep_floats(router.selection_bias),
-            router.groups, router.groups_used if router.groups > 1 else 1,
-            router.normalize, router.least_sum, router.scale,
-        )
-        add_route(&self.plan, logits, &selection, ids, weights)
+    def normalized(self, int x, int width, norm):
+        """The buffer that holds the norm of `x`, which is `x` itself if `norm` is None."""
+        if norm is None:
+            return x
+        cdef Norm bound = self.norm_of(norm)
+        cdef int out = new_buffer(&self.plan)
+        add_normalize(&self.plan, x, width, &bound, out)
+        return out
 
-    def experts(self, int x, list sets, int out):
+    def combine(self, int total, int addend, int width, float scale=1):
+        add_combine(&self.plan, total, addend, width, scale)
+
+    def route(self, int logits, router, int ids, int weights, int token_ids=NO_BUFFER):
+        cdef Selection selection = self.selection_of(router)
+        cdef TokenRouting by_token = TokenRouting(
+            <const int32_t*>self.keep(router.token_table), self.keep_floats(router.media_bias)
+        )
+        if token_ids == NO_BUFFER:
+            add_route(&self.plan, logits, &selection, ids, weights)
+        else:
+            add_route_by_token(&self.plan, logits, &selection, token_ids, &by_token, ids, weights)
+
+    def route_to_groups(self, int logits, router, int chosen, grouped, int ids, int weights):
+        cdef Selection selection = self.selection_of(router)
+        cdef int group_size = selection.experts // grouped.experts.count
+        selection.scale = router.scale * grouped.scale
+        add_route_to_groups(&self.plan, logits, &selection, chosen, group_size, ids, weights)
+
+    def experts(self, int x, list sets, int out, bint counted=True):
         """Each set is (experts, ids, weights), where those buffers may be ABSENT."""
         cdef ExpertSet bound[MAX_EXPERT_SETS]
         cdef int index
@@ -113,6 +153,7 @@ cdef class PlanBuilder:
             raise ValueError(f"a layer has {len(sets)} sets of experts; the most is 3")
         for index, (experts, ids, weights) in enumerate(sets):
             self.bind_set(&bound[index], experts, ids, weights)
+        bound[0].is_uncounted = not counted
         add_experts(&self.plan, x, bound, len(sets), out)
 
     def read(self, experts, int ids):

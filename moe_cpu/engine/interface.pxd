@@ -11,9 +11,11 @@
 from moe_cpu.engine.batches cimport DOWN_PART, GATE_PART, MAX_EXPERT_SETS, UP_PART, ExpertSet
 from moe_cpu.engine.plan cimport *
 from moe_cpu.engine.runner cimport *
+from moe_cpu.engine.steps.combine cimport add_combine
 from moe_cpu.engine.steps.down cimport add_down_and_sum
 from moe_cpu.engine.steps.gate_up cimport add_gate_up
 from moe_cpu.engine.steps.group cimport Grouping, add_group
+from moe_cpu.engine.steps.normalize cimport add_normalize
 from moe_cpu.engine.steps.prepare cimport add_prepare
 from moe_cpu.engine.steps.project cimport add_project
 from moe_cpu.engine.steps.project_by_expert cimport add_project_by_expert

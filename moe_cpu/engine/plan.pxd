@@ -15,13 +15,14 @@ cpdef enum StepName:
     DOWN
     SUM
     READ
+    NORMALIZE
 
 cdef enum:
     STEP_NAMES = 16  # room for that table
-    MAX_STEPS = 32
+    MAX_STEPS = 48
     MAX_BUFFERS = 48
     MAX_ARGUMENTS = 16
-    OPERAND_WORDS = 512
+    OPERAND_WORDS = 1024
     NO_BUFFER = -1
     # Work is counted in units of one weight times one token. This many take about a microsecond.
     MICROSECOND = 1 << 17
@@ -45,6 +46,15 @@ ctypedef struct Matrix:
     const float* bias  # for each row of each expert, or NULL
     size_t bias_stride  # floats from one expert to the next
     const float* scale  # for each expert, or NULL
+    # Where the weights are Hadamard-folded, x is rotated first, as weights/hadamard.pxd describes.
+    int rotation_block  # 0 for no rotation
+    const float* rotation_signs
+
+# x / sqrt(mean(x * x) + epsilon) * weight.
+ctypedef struct Norm:
+    double epsilon  # 0 where the norm is absent
+    const float* weight  # NULL for ones
+    bint weight_first  # the weight multiplies x before the mean is taken
 
 # A row for each token, or several: one for each of its slots or heads. Strides are in bytes.
 ctypedef struct Buffer:

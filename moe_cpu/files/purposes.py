@@ -9,6 +9,7 @@ from moe_cpu.files.header import Header
 # The router's and the experts' tensors, without "blk.N.".
 OF_MOE = re.compile(
     r"ffn_gate_inp\.|exp_probs_b|ffn_(?!norm)\w+_(exps|chexps|shexp)\.|ffn_(gate|up|down)\.\d+\."
+    r"|ffn_(latent|routed)_(down|up|in|out|norm)\.|ffn_(pre|post)_exp_norm\."
 )
 _IN_BLOCK = re.compile(r"blk\.([0-9]{1,18})\.(.*)", re.DOTALL)
 _GIVE_THE_MODEL = "Give the GGUF of the model itself"

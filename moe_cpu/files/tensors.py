@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moe_cpu.errors import ModelError
+from moe_cpu.files.folding import Folding
 from moe_cpu.files.foreign_types import FOREIGN_TYPES, SHARED_IDS, unsupported
 from moe_cpu.files.header import Header, TensorInfo
 from moe_cpu.files.signatures import DOWNLOAD_AGAIN, cut_off
@@ -86,16 +87,7 @@ def _sizes_confirm(format: Format, tensors: list[_Stored]) -> bool:
     return all(0 <= tensor.slack(format) < tensor.header.alignment for tensor in witnesses)
 
 
-def _rotated_names(metadata: Mapping[str, Any], tensors: list[_Stored]) -> set[str]:
-    """Where a folded file does not say which, any matrix may be."""
-    lists = [metadata.get(f"prism.hadamard.{key}weight_names", []) for key in ("", "inverse_")]
-    if lists[0] and all(isinstance(names, list) for names in lists):
-        return {str(name) for names in lists for name in names}
-    is_folded = any(key.startswith("prism.hadamard.") for key in metadata)
-    return {t.info.name for t in tensors if is_folded and len(t.info.shape) > 1}
-
-
-def _view(stored: _Stored, format: Format | None, is_rotated: bool) -> Tensor:
+def _view(stored: _Stored, format: Format | None, folding: Folding) -> Tensor:
     path, (name, shape, type_id, start) = stored.header.path, stored.info
     known = format or FOREIGN_TYPES.get(type_id)
     type_name = known.name if known else f"type {type_id}"
@@ -127,13 +119,15 @@ def _view(stored: _Stored, format: Format | None, is_rotated: bool) -> Tensor:
             raise cut_off(path, len(stored.header.data), f"inside tensor {name}")
         cause = f"tensor {name} of shape {shape} is larger than its place and overlaps the next"
         raise ModelError(path, cause, DOWNLOAD_AGAIN)
-    if is_rotated:
+    try:
+        rotation = folding.rotation(name, shape)
+    except ValueError as error:
         return refused(
-            "is Hadamard-folded (prism.hadamard.*), and its input rotation is not implemented",
+            f"is Hadamard-folded in a way that is not implemented: {error}",
             "Use a file of this model without the rotation",
         )
     packed = np.frombuffer(stored.header.data, np.uint8, format.nbytes(shape), start)
-    return Tensor(packed, format.name, shape, name)
+    return Tensor(packed, format.name, shape, name, rotation)
 
 
 def as_if_whole(header: Header) -> Header:
@@ -162,8 +156,12 @@ def stack(tensors: Sequence[Tensor], name: str) -> Tensor:
     """Tensors of one type and shape as one. A view, where they lie evenly spaced in one file."""
     first, arrays = tensors[0], [tensor.packed for tensor in tensors]
     for tensor in tensors:
-        if (tensor.type, tensor.shape) != (first.type, first.shape):
-            raise ValueError(f"{tensor} has another type or shape than {first}")
+        if (tensor.type, tensor.shape, tensor.rotation) != (
+            first.type,
+            first.shape,
+            first.rotation,
+        ):
+            raise ValueError(f"{tensor} has another type, shape or rotation than {first}")
     file = buffer_of(arrays[0])
     steps = set(np.diff([array.ctypes.data for array in arrays]).tolist())
     in_one_file = isinstance(file, MappedFile) and all(buffer_of(a) is file for a in arrays)
@@ -172,7 +170,7 @@ def stack(tensors: Sequence[Tensor], name: str) -> Tensor:
         packed = np.lib.stride_tricks.as_strided(arrays[0], shape, strides, writeable=False)
     else:
         packed = np.stack(arrays)
-    return Tensor(packed, first.type, (len(tensors), *first.shape), name)
+    return Tensor(packed, first.type, (len(tensors), *first.shape), name, first.rotation)
 
 
 def map_tensors(headers: list[Header]) -> dict[str, Tensor]:
@@ -182,11 +180,11 @@ def map_tensors(headers: list[Header]) -> dict[str, Tensor]:
     metadata = headers[0].metadata
     formats = {**FORMATS_BY_ID, _TYPE_42: _layout_of_type_42(metadata, type_42)}
     formats |= {id: None for id, f in SHARED_IDS.items() if not _sizes_confirm(f, everything)}
-    rotated = _rotated_names(metadata, everything)
+    folding = Folding(metadata)
     tensors = {}
     for stored in everything:
         name = stored.info.name
         if name in tensors:
             raise ModelError(stored.header.path, f"tensor {name} appears twice", DOWNLOAD_AGAIN)
-        tensors[name] = _view(stored, formats.get(stored.info.type_id), name in rotated)
+        tensors[name] = _view(stored, formats.get(stored.info.type_id), folding)
     return tensors

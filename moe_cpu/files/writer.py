@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from moe_cpu.errors import ModelError
 from moe_cpu.files import header as limits
+from moe_cpu.files.folding import Folding
 from moe_cpu.files.header import VOCABULARY, VOCABULARY_SIZE, read_header
 from moe_cpu.files.shards import MAX_SHARDS, SHARD_NAME
 from moe_cpu.files.target import StrPath, check_target, whole_file
@@ -42,14 +43,15 @@ class _Entry(NamedTuple):
     parts: Iterable[NDArray[np.uint8]]
 
 
-def _packed_parts(name: str, stream: TensorStream) -> Iterator[NDArray[np.uint8]]:
+def _packed_parts(name: str, stream: TensorStream, folding: Folding) -> Iterator[NDArray[np.uint8]]:
     for part in stream.parts:
         if part.type != stream.type:
             raise ValueError(f"a part of the tensor {name!r} is {part.type}, not {stream.type}")
+        folding.check_written(name, stream.shape, part.rotation)
         yield part.packed
 
 
-def _entry(name: str, tensor: Tensor | TensorStream) -> _Entry:
+def _entry(name: str, tensor: Tensor | TensorStream, folding: Folding) -> _Entry:
     if not isinstance(tensor, Tensor | TensorStream):
         raise TypeError(
             f"the tensor {name!r} must be a Tensor, not {type(tensor).__name__}; "
@@ -67,7 +69,12 @@ def _entry(name: str, tensor: Tensor | TensorStream) -> _Entry:
         if tensor.type not in FORMATS:
             raise ValueError(f"{tensor.type!r} is not a type")
         format = FORMATS[tensor.type]
-        parts = [tensor.packed] if isinstance(tensor, Tensor) else _packed_parts(name, tensor)
+        parts: Iterable[NDArray[np.uint8]]
+        if isinstance(tensor, Tensor):
+            folding.check_written(name, shape, tensor.rotation)
+            parts = [tensor.packed]
+        else:
+            parts = _packed_parts(name, tensor, folding)
         return _Entry(format.type_id, shape, format.nbytes(shape), parts)
     except ModelError:
         raise
@@ -185,7 +192,8 @@ def write_gguf(
     inputs = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
     target = check_target(path, overwrite, inputs)
     replaced = target.stat() if target.exists() else None
-    entries = {name: _entry(name, tensor) for name, tensor in tensors.items()}
+    folding = Folding(metadata)
+    entries = {name: _entry(name, tensor, folding) for name, tensor in tensors.items()}
     keys = _keys(Path(os.fsdecode(path)), architecture, metadata, entries)
     alignment = _alignment(keys)
     with whole_file(path, overwrite, inputs) as unfinished, unfinished.open("wb") as file:

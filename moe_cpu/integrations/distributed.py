@@ -1,5 +1,6 @@
 """Expert parallelism on torch.distributed: each rank reads only its own experts."""
 
+import copy
 import zlib
 from datetime import timedelta
 from typing import Any
@@ -13,6 +14,19 @@ from moe_cpu.arrays import Floats, to_floats, token_array
 from moe_cpu.integrations.parts import refuse_unknown_parts
 from moe_cpu.layers.experts import Experts, routing_tables
 from moe_cpu.layers.layer import MoeLayer
+
+# The ranks' results are added, which is right for these parts. Every rank routes for itself.
+_ADDITIVE_PARTS = ("MoeLayer.router", "MoeLayer.latent", "MoeLayer.scale", "Experts.output_norm")
+
+
+def _refuse_parts_that_do_not_add(layer: MoeLayer | Experts) -> None:
+    refuse_unknown_parts(layer, "expert parallelism", _ADDITIVE_PARTS)
+    latent = layer.latent if isinstance(layer, MoeLayer) else None
+    if latent and (latent.output_norm or latent.up.bias is not None):
+        part = "output_norm" if latent.output_norm else "up.bias"
+        raise NotImplementedError(
+            f"expert parallelism is not implemented for Latent.{part}; wrap layer.experts instead"
+        )
 
 
 class ExpertParallel:
@@ -31,26 +45,31 @@ class ExpertParallel:
     ) -> None:
         if not dist.is_initialized():
             raise RuntimeError('call torch.distributed.init_process_group("gloo") first')
-        # The ranks' results are added, which is wrong for any part that is not linear in them.
-        refuse_unknown_parts(layer, "expert parallelism")
+        _refuse_parts_that_do_not_add(layer)
         self._layer = layer
         self._experts = layer.experts if isinstance(layer, MoeLayer) else layer
         self._group = group or dist.group.WORLD
         self._timeout = timedelta(seconds=timeout)
         rank, size, count = dist.get_rank(group), dist.get_world_size(group), self._experts.count
         self.owned = range(rank * count // size, (rank + 1) * count // size)
-        # A layer that cannot run whole says so on every rank.
-        is_whole = isinstance(layer, MoeLayer) and (rank == size - 1 or layer.refusal is not None)
-        self._share = layer if is_whole else self._experts
+        self._share = layer
+        if isinstance(layer, MoeLayer) and rank < size - 1:
+            self._share = copy.replace(layer, shared=None, shared_gate=None)
 
     def __call__(
-        self, x: ArrayLike, ids: ArrayLike | None = None, weights: ArrayLike | None = None
+        self,
+        x: ArrayLike,
+        ids: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        *,
+        router_input: ArrayLike | None = None,
+        token_ids: ArrayLike | None = None,
     ) -> Floats:
-        tokens = to_floats(token_array(x, self._experts.hidden), False)
+        tokens = to_floats(token_array(x, self._layer.hidden), False)
         if ids is None or weights is None:
             if not isinstance(self._layer, MoeLayer) or ids is not None or weights is not None:
                 raise TypeError("routed experts need both ids and weights")
-            ids, weights = self._layer.route(tokens)
+            ids, weights = self._layer.route(tokens, router_input=router_input, token_ids=token_ids)
         ids, weights = routing_tables(tokens.shape[:-1], ids, weights, self._experts.count)
         rows = tokens.reshape(-1, tokens.shape[-1])
 

@@ -13,6 +13,7 @@ from moe_cpu.arrays import Floats, Out, real_array, to_floats, to_ids, token_arr
 from moe_cpu.engine.builder import ACTIVATION_KINDS, PlanBuilder
 from moe_cpu.engine.pool import Arguments, ExpertPool, default_pool
 from moe_cpu.layers.frozen import Frozen
+from moe_cpu.layers.norm import RmsNorm, check_norm
 from moe_cpu.layers.projection import Projection, as_projection
 from moe_cpu.layers.windows import Call, build_plan
 from moe_cpu.weights.tensor import Tensor
@@ -82,6 +83,7 @@ class Experts(Frozen):
     `gate` and `up` are (experts, width, hidden) and `down` is (experts, hidden, width); 2-D
     tensors are one expert. Without a gate, the activation applies to `up` alone. With
     `weights_input`, a routing weight multiplies the expert's input instead of its output.
+    `output_norm` applies to each expert's output, before its weight.
     """
 
     gate: Projection | None
@@ -90,6 +92,7 @@ class Experts(Frozen):
     activation: Activation
     weights_input: bool
     pool: ExpertPool
+    output_norm: RmsNorm | None = None
 
     def __init__(
         self,
@@ -99,6 +102,7 @@ class Experts(Frozen):
         *,
         activation: str | Activation = "swiglu",
         weights_input: bool = False,
+        output_norm: RmsNorm | None = None,
         pool: ExpertPool | None = None,
     ) -> None:
         self._set(
@@ -107,6 +111,7 @@ class Experts(Frozen):
             down=as_projection(down, "down"),
             activation=activation if isinstance(activation, Activation) else Activation(activation),
             weights_input=weights_input,
+            output_norm=output_norm,
             pool=pool or default_pool(),
         )
         *inward, outward = [projection.weight.shape for projection in self.projections]
@@ -118,6 +123,7 @@ class Experts(Frozen):
             )
         if weights_input and any(p.bias is not None for p in self.projections[:-1]):
             raise ValueError("weights_input cannot be combined with a gate or up bias")
+        check_norm(output_norm, self.hidden, "output_norm")
 
     @property
     def projections(self) -> list[Projection]:
@@ -136,6 +142,12 @@ class Experts(Frozen):
     def width(self) -> int:
         """The size of an expert's activations."""
         return self.down.weight.shape[-1]
+
+    @functools.cached_property
+    def slot_values(self) -> int:
+        """The values that a window keeps for each slot."""
+        rotated = self.width if self.down.weight.rotation else 0
+        return self.width + rotated + (self.hidden if self.output_norm else 0)
 
     @property
     def nbytes(self) -> int:
@@ -173,5 +185,5 @@ class Experts(Frozen):
         x = token_array(x, self.hidden)
         tables = routing_tables(x.shape[:-1], ids, weights, self.count)
         top_k = tables[0].shape[-1]
-        window = window_tokens(self.count, self.hidden, self.width, top_k)
+        window = window_tokens(self.count, self.hidden, self.slot_values, top_k)
         return Call(self.pool, self._plan, window, (x,), tables, top_k).add_result(self.hidden, out)

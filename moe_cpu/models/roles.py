@@ -23,7 +23,7 @@ OUTSIDE_LAYER = _any_of(
     # For runtimes that quantise activations with a fixed scale
     r".*\.input_scale",
 )
-LATENT = _any_of(r"ffn_(latent_(down|up)|routed_(down|up|norm)|pre_exp_norm)\.\w+")
+DENSE = re.compile(r"ffn_(gate|up|gate_up|down)\.(weight|bias|scale)")
 # Part of what `layer(x)` computes, but no part of `layer.experts(x, ids, weights)`.
 OUTSIDE_EXPERTS = _any_of(
     # Routing
@@ -31,7 +31,8 @@ OUTSIDE_EXPERTS = _any_of(
     r"exp_probs_b(_vl)?\.bias",
     # Shared experts, dense branches and second sets of experts
     r"ffn_(gate|up|gate_up|down|gate_inp)(_shexp|_chexps)?\.(weight|bias|scale)",
-    LATENT.pattern,
+    # Latent projections, and the norms beside them
+    r"ffn_(latent_(down|up)|routed_(down|up|norm)|pre_exp_norm)\.\w+",
 )
 # An expert's own matrix, as Mixtral was first converted: the part, the expert and the suffix.
 OF_ONE_EXPERT = re.compile(r"ffn_(gate|up|down)\.(0|[1-9][0-9]{0,8})\.(\w+)")

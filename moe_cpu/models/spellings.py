@@ -43,6 +43,14 @@ SPELLINGS = (
             for part in ("weight", "bias", "scale")
         },
     ),
+    Spelling(  # Kimi's
+        tensors={
+            f"ffn_routed_{side}.{part}": f"ffn_latent_{side}.{part}"
+            for side in ("down", "up")
+            for part in ("weight", "scale")
+        },
+        keys={"expert_latent_length": "moe_latent_size"},
+    ),
     Spelling(("nemotron_h",), "nemotron_h_moe"),
     Spelling(  # early files of GLM-4.7-Flash, which llama.cpp knows by their size
         ("deepseek2", "mistral4"),

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 from moe_cpu.arrays import Ids
 from moe_cpu.layers.experts import Activation, Experts
 from moe_cpu.layers.layer import MoeLayer
+from moe_cpu.layers.norm import RmsNorm
 from moe_cpu.layers.projection import Projection
 from moe_cpu.layers.routing import Router
 from moe_cpu.testing import ik_formats
@@ -25,7 +26,7 @@ def _f8_e4m3_by_byte() -> Doubles:
     return np.concatenate([magnitudes, -magnitudes])
 
 
-def dequantize(tensor: Tensor) -> Doubles:
+def _stored_values(tensor: Tensor) -> Doubles:
     packed = np.ascontiguousarray(tensor.packed)
     if FORMATS[tensor.type] in IK_FORMATS:
         return ik_formats.dequantize(packed, tensor.type)
@@ -40,6 +41,36 @@ def dequantize(tensor: Tensor) -> Doubles:
     values: Doubles = levels_by_byte.take(blocks[:, 2:], axis=0).reshape(len(blocks), -1)
     values *= blocks[:, :2].view(np.float16)
     return values.reshape(tensor.shape)
+
+
+def _hadamard_matrix(size: int) -> Doubles:
+    numbers = np.arange(size)
+    signs = np.where(np.bitwise_count(numbers[:, None] & numbers) % 2, -1, 1)
+    return np.asarray(signs / np.sqrt(size), np.float64)
+
+
+def _hadamard(values: Doubles, block: int) -> Doubles:
+    """The matrix of a block is the Kronecker product of two smaller ones."""
+    rows = 1 << block.bit_length() // 2
+    blocks = values.reshape(-1, rows, block // rows)
+    product: Doubles = _hadamard_matrix(rows) @ blocks @ _hadamard_matrix(block // rows)
+    return product.reshape(values.shape)
+
+
+def dequantize(tensor: Tensor) -> Doubles:
+    values, rotation = _stored_values(tensor), tensor.rotation
+    if rotation is None:
+        return values
+    values = _hadamard(values, rotation.block)
+    return values if rotation.signs is None else values * np.asarray(rotation.signs)
+
+
+def normalize(norm: RmsNorm | None, x: Doubles) -> Doubles:
+    if norm is None:
+        return x
+    weighted = x if norm.weight is None else x * np.asarray(norm.weight)
+    squares = np.square(weighted if norm.weight_first else x)
+    return np.asarray(weighted / np.sqrt(squares.mean(axis=-1, keepdims=True) + norm.epsilon))
 
 
 def project(projection: Projection, x: Doubles, expert: int = 0) -> Doubles:
@@ -96,47 +127,87 @@ def run_experts(experts: Experts, x: ArrayLike, ids: ArrayLike, weights: ArrayLi
         up = project(experts.up, inputs, expert)
         pair = (project(experts.gate, inputs, expert), up) if experts.gate else (up, up * 0 + 1)
         out = project(experts.down, activate(experts.activation, *pair), expert)
+        out = normalize(experts.output_norm, out)
         np.add.at(y, tokens, out * (1 if experts.weights_input else weight))
     return y
 
 
-def route(router: Router, x: ArrayLike) -> tuple[Ids, Doubles]:
-    return select(router, project(router.logits, np.asarray(x, np.float64)))
+def router_logits(router: Router, router_input: ArrayLike) -> Doubles:
+    values = normalize(router.input_norm, np.asarray(router_input, np.float64))
+    return project(router.logits, values)
 
 
-def select(router: Router, logits: Doubles) -> tuple[Ids, Doubles]:
-    scores = {
+def route(
+    router: Router, router_input: ArrayLike, token_ids: ArrayLike | None = None
+) -> tuple[Ids, Doubles]:
+    return select(router, router_logits(router, router_input), token_ids)
+
+
+def _scores(router: Router, logits: Doubles) -> Doubles:
+    return {
         "softmax": _softmax(logits),
         "sigmoid": _sigmoid(logits),
         "softmax_of_chosen": logits,
         "sqrt_softplus": np.sqrt(np.logaddexp(0, logits)),
     }[router.gating]
-    ranking = (logits if router.selects_on_logits else scores).copy()
-    if router.selection_bias is not None:
-        ranking += np.ravel(router.selection_bias)
+
+
+def _weigh(router: Router, logits: Doubles, ids: Ids) -> Doubles:
+    weights = np.take_along_axis(_scores(router, logits), ids, axis=1)
+    if router.gating == "softmax_of_chosen":
+        weights = _softmax(np.where(ids < 0, -np.inf, weights))
+    weights[ids < 0] = 0
+    if router.normalize:
+        weights /= np.maximum(weights.sum(axis=1, keepdims=True), router.least_sum)
+    return weights * router.scale
+
+
+def select(
+    router: Router, logits: Doubles, token_ids: ArrayLike | None = None
+) -> tuple[Ids, Doubles]:
+    tokens = np.zeros(len(logits), int) if token_ids is None else np.asarray(token_ids)
+    is_text = tokens[:, None] >= 0
+    bias = 0 if router.selection_bias is None else np.ravel(router.selection_bias)
+    if router.media_bias is not None:
+        bias = np.where(is_text, bias, np.ravel(router.media_bias))
+    ranking = (logits if router.selects_on_logits else _scores(router, logits)) + bias
     if router.groups > 1:
         groups = ranking.reshape(len(ranking), router.groups, -1)
         order = np.argsort(-np.sort(groups)[..., -2:].sum(axis=-1), kind="stable")
         groups[np.arange(len(groups))[:, None], order[:, router.groups_used :]] = -np.inf
     ids = np.argsort(-ranking, kind="stable")[:, : router.top_k]
-    weights = np.take_along_axis(scores, ids, axis=1)
-    if router.gating == "softmax_of_chosen":
-        weights = _softmax(weights)
-    if router.normalize:
-        weights /= np.maximum(weights.sum(axis=1, keepdims=True), router.least_sum)
-    return ids, weights * router.scale
+    if router.token_table is not None:
+        if token_ids is None:
+            raise ValueError("a router with a token table needs token_ids")
+        ids = np.where(is_text, np.asarray(router.token_table)[tokens], ids)
+    return ids, _weigh(router, logits, ids)
 
 
-def run_layer(layer: MoeLayer, x: ArrayLike, ids: ArrayLike, weights: ArrayLike) -> Doubles:
-    """The routed experts with this routing, plus the shared expert."""
-    x = np.asarray(x, np.float64)
-    y = run_experts(layer.experts, x, ids, weights)
+def run_layer(
+    layer: MoeLayer,
+    x: ArrayLike,
+    ids: ArrayLike,
+    weights: ArrayLike,
+    router_input: ArrayLike | None = None,
+) -> Doubles:
+    """The whole block with this routing. Only grouped experts need the router's input."""
+    x, latent, grouped = np.asarray(x, np.float64), layer.latent, layer.grouped
+    routed_x = normalize(latent.input_norm, project(latent.down, x)) if latent else x
+    y = run_experts(layer.experts, routed_x, ids, weights)
+    if grouped and layer.router:
+        count = grouped.experts.count
+        groups = np.asarray(ids)[:, :count] // (layer.experts.count // count)
+        logits = router_logits(layer.router, x if router_input is None else router_input)
+        shares = _weigh(layer.router, logits, groups)
+        y += grouped.scale * run_experts(grouped.experts, y, groups, shares)
+    if latent:
+        y = project(latent.up, normalize(latent.output_norm, y))
     if layer.shared:
         gate = (
             _sigmoid(project(layer.shared_gate, x)) if layer.shared_gate else np.ones((len(x), 1))
         )
         y += run_experts(layer.shared, x, np.zeros((len(x), 1), int), gate)
-    return y
+    return y * layer.scale
 
 
 def relative_error(actual: ArrayLike, expected: ArrayLike) -> float:

@@ -9,11 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moe_cpu.arrays import Floats
+from moe_cpu.arrays.float_mode import in_default_mode
 from moe_cpu.errors import ModelError
 from moe_cpu.kernels import supported_types
 from moe_cpu.kernels.tables import dequantize
 from moe_cpu.weights.formats import FORMATS
 from moe_cpu.weights.mapping import MappedFile, Stamp, buffer_of, map_again
+from moe_cpu.weights.rotation import Rotation
 from moe_cpu.weights.watch import FileWatch
 
 MAX_DIMENSION = 1 << 24
@@ -23,19 +25,32 @@ class Tensor:
     """Weights of a ggml `type`, such as "Q4_K", whose logical `shape` is in NumPy order.
 
     `packed` is any buffer. It is not copied, unless it is an array whose rows run backwards,
-    overlap, or have gaps inside them.
+    overlap, or have gaps inside them. With a `rotation`, `packed` holds Hadamard-folded weights;
+    products and `dequantize` give the results of the weights before folding.
     """
 
     refusal: ModelError | None = None  # why the tensor cannot be used
     watch: FileWatch | None = None  # of the mapped file that its bytes lie in
+    rotation: Rotation | None = None
 
-    def __init__(self, packed: Any, type: str, shape: Sequence[int], name: str = "tensor") -> None:
+    def __init__(
+        self,
+        packed: Any,
+        type: str,
+        shape: Sequence[int],
+        name: str = "tensor",
+        rotation: Rotation | None = None,
+    ) -> None:
         shape = tuple(map(operator.index, shape))
         if type not in supported_types():
             raise ValueError(f"type {type!r} is not one of {', '.join(supported_types())}")
         if not shape or min(shape) < 1:
             raise ValueError(f"a tensor needs positive dimensions, not {shape}")
-        self.type, self.shape, self.name = type, shape, name
+        if rotation is not None:
+            if not isinstance(rotation, Rotation):
+                raise TypeError(f"rotation must be a Rotation, not {rotation!r}")
+            rotation.check_width(shape[-1])
+        self.type, self.shape, self.name, self.rotation = type, shape, name, rotation
         self.nbytes = FORMATS[type].nbytes(shape)
         array = packed if isinstance(packed, np.ndarray) else np.asarray(memoryview(packed))
         if array.nbytes != self.nbytes:
@@ -53,7 +68,7 @@ class Tensor:
             mapping.watch.tensors.add(self)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in ("type", "shape", "nbytes") and name in vars(self):
+        if name in ("type", "shape", "nbytes", "rotation") and name in vars(self):
             raise AttributeError(f"a tensor's {name} cannot change; make a new Tensor")
         super().__setattr__(name, value)
 
@@ -87,7 +102,8 @@ class Tensor:
                     "choose rows with tensor[..., rows, :], or dequantize() first"
                 )
         packed = packed[index]
-        return Tensor(packed, self.type, (*packed.shape[:-1], self.shape[-1]), self.name)
+        shape = (*packed.shape[:-1], self.shape[-1])
+        return Tensor(packed, self.type, shape, self.name, self.rotation)
 
     def matrices(self) -> NDArray[np.uint8]:
         """The bytes as (matrices, rows, row bytes), which is what the kernels take."""
@@ -99,11 +115,13 @@ class Tensor:
     def dequantize(self) -> Floats:
         values = np.empty(self.shape, np.float32)
         dequantize(self.matrices(), self.type, self.shape[-1], values)
+        if self.rotation:
+            in_default_mode(self.rotation.unfold, values)
         return values
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         """A tensor of a file is pickled by its path and place, without the bytes."""
-        description = self.type, self.shape, self.name
+        description = self.type, self.shape, self.name, self.rotation
         packed = self.packed
         file = buffer_of(packed)
         if not isinstance(file, MappedFile):
@@ -119,7 +137,7 @@ def _tensor_in_file(
     path: Path,
     stamp: Stamp,
     place: tuple[int, tuple[int, ...], tuple[int, ...]],
-    description: tuple[str, tuple[int, ...], str],
+    description: tuple[str, tuple[int, ...], str, Rotation | None],
 ) -> Tensor:
     offset, shape, strides = place
     data = np.frombuffer(map_again(path, stamp), np.uint8)

@@ -59,7 +59,7 @@ def test_a_layer_on_a_hosts_threads_and_strided_rows_has_pythons_bits(native, te
 
 
 @pytest.mark.parametrize(
-    ("options", "status"), [({"cancels": True}, "cancelled"), ({"repeats": 40}, "invalid plan")]
+    ("options", "status"), [({"cancels": True}, "cancelled"), ({"repeats": 60}, "invalid plan")]
 )
 def test_a_window_that_is_cancelled_or_too_long_writes_nothing(native, tensors, options, status):
     host, out = native.Host(moe_cpu.available_isas()[0], *tensors), np.ones((9, 256), np.float32)

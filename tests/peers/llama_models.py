@@ -13,6 +13,7 @@ from moe_cpu.bench import ggml
 from tests.support import gguf_header
 
 LAYERS, VOCABULARY, HIDDEN, TOKENS = 4, 64, 128, 12
+TOKEN_IDS = 3 * np.arange(TOKENS)
 # Every architecture gets every routing key, so that ignoring one is tested too.
 KEYS = {
     "vocab_size": VOCABULARY,
@@ -140,7 +141,7 @@ VERIFIED = {
     "qwen4exp": HYPER_CONNECTIONS,
     "hy_v4": LATENT_ATTENTION | HYPER_CONNECTIONS | {"attention.indexer.top_k": 0},
     "xing4_0": LATENT_ATTENTION | HYPER_CONNECTIONS,
-    "cohere2moe": WINDOWED_LAYERS | {"expert_shared_count": 0},
+    "cohere2moe": WINDOWED_LAYERS,
     "deepseek4": DEEPSEEK4 | {"hash_layer_count": 1, "attention.compress_ratios": [0, 0, 4, 128]},
     "deepseek41": DEEPSEEK4
     | {
@@ -280,10 +281,10 @@ def model_keys(architecture, changes=()):
     return keys | {"tokenizer.ggml.model": "no_vocab", "tokenizer.ggml.token_type_count": 1}
 
 
-def write_model(path, architecture, changes=(), fused=False):
+def write_model(path, architecture, changes=(), fused=False, dense=False):
     keys = model_keys(architecture, changes)
     moe_cpu.write_gguf(path, architecture, keys, {})
-    spare = ["$^"] + [_DENSE] * (architecture not in _WITH_DENSE_BRANCH)
+    spare = ["$^"] + [_DENSE] * (architecture not in _WITH_DENSE_BRANCH and not dense)
     spare += [_LATENT] * (f"{architecture}.moe_latent_size" not in keys)
     spare += [r"_shexp\.scale"] * architecture.startswith("kimi-k3")  # which llama.cpp ignores
     fused |= architecture.startswith(("inkling2", "metis16", "zaya1"))  # which take no other form
@@ -295,12 +296,12 @@ def write_model(path, architecture, changes=(), fused=False):
         tensors[name] = moe_cpu.quantize(-abs(values) if "ssm_a" in name else values, "F32")
         if "tid2eid" in name:  # int32, which only a file's own tensors can be
             ids = rng.integers(0, KEYS["expert_count"], shape, np.int32)
-            tensors[name] = _int32_tensor(path.with_suffix(".ids"), ids)
+            tensors[name] = int32_tensor(path.with_suffix(".ids"), ids)
     moe_cpu.write_gguf(path, architecture, keys, tensors, overwrite=True)
     return path
 
 
-def _int32_tensor(path, array):
+def int32_tensor(path, array):
     type_id = gguf.GGMLQuantizationType.I32
     path.write_bytes(gguf_header({}, [("ids", array.shape, type_id, 0)]) + array.tobytes())
     return moe_cpu.load(path).tensors["ids"]
@@ -318,12 +319,14 @@ class Routed(NamedTuple):
 class Watcher:
     """Notes what goes into and out of each MoE block, the first time that it runs.
 
-    `whole` has x and y. y is the first sum that takes in all of the block's experts.
+    `outputs` has the first sum or product that takes in all of `parts`, which name tensors of a
+    block. `trailing` names the operations on that result which still belong to the block.
     """
 
-    def __init__(self, has_shared_expert):
-        self.kinds = ("exps", "shexp")[: 1 + has_shared_expert]
-        self.whole, self.routed, self.inputs, self.reads = {}, {}, {}, {}
+    def __init__(self, parts, trailing=()):
+        self.parts, self.trailing = parts, trailing
+        self.outputs, self.router_inputs, self.latent_inputs, self.named = {}, {}, {}, {}
+        self.routed, self.inputs, self.reads, self.unfinished = {}, {}, {}, {}
 
     def __call__(self, address, asking, _):
         if not asking:
@@ -336,25 +339,37 @@ class Watcher:
         reads = set(sources.values()).union(*(self.reads.get(source, ()) for source in sources))
         self.reads[address] = reads
         operation = ggml.call("op_desc", ggml.Pointer(address), returns=ctypes.c_char_p).decode()
+        if node.name.startswith((b"attn_out-", b"ffn_moe_combined-")):
+            self.named.setdefault(node.name.decode(), node.values().reshape(TOKENS, -1))
+        for block, (last, left) in self.unfinished.items():
+            if left and last in sources and operation == left[0]:
+                self.outputs[block] = node.values().reshape(TOKENS, -1)
+                self.unfinished[block] = address, left[1:]
         if operation not in ("MUL_MAT", "MUL_MAT_ID", "MUL", "ADD"):
             return
         for block in range(LAYERS):
             first = sources[node.sources[0]].removeprefix(f"blk.{block}.")
-            downs = [f"blk.{block}.ffn_down_{kind}.weight" for kind in self.kinds]
+            is_whole = {f"blk.{block}.{part}.weight" for part in self.parts} <= reads
             if first == "ffn_gate_inp.weight":
-                self.whole.setdefault(block, [node.source(1).values().reshape(TOKENS, -1)])
+                self.router_inputs.setdefault(block, node.source(1).values().reshape(TOKENS, -1))
+            elif first in ("ffn_latent_down.weight", "ffn_routed_down.weight"):
+                self.latent_inputs.setdefault(block, node.source(1).values().reshape(TOKENS, -1))
             elif first in ("ffn_up_exps.weight", "ffn_gate_up_exps.weight"):
                 x, ids = node.source(1).values()[0, :, 0], node.source(2).values()[0, 0]
                 self.inputs.setdefault(block, (x, ids))
-            elif node.name.startswith(b"ffn_moe_weighted") and downs[0] in reads:
+            elif node.name == f"ffn_moe_weighted-{block}".encode() and block in self.inputs:
                 weights, y = node.source(1).values()[0, :, :, 0], node.values()[0].sum(axis=1)
                 self.routed.setdefault(block, Routed(*self.inputs[block], weights, y))
-            elif operation == "ADD" and set(downs) <= reads and len(self.whole.get(block, ())) == 1:
-                self.whole[block].append(node.values().reshape(TOKENS, -1))
+            elif operation in ("ADD", "MUL_MAT") and is_whole and block not in self.outputs:
+                self.outputs[block] = node.values().reshape(TOKENS, -1)
+                self.unfinished[block] = address, self.trailing
 
 
-def run(path, watcher=None):
-    """Runs one batch through llama.cpp, and returns the last token's logits, if it has any."""
+def run(path, watcher=None, media=False):
+    """Runs one batch through llama.cpp, and returns the last token's logits, if it has any.
+
+    With `media` the batch holds embeddings, as of an image, in place of TOKEN_IDS.
+    """
     model = llama_cpp.llama_model_load_from_file(
         bytes(path), llama_cpp.llama_model_default_params()
     )
@@ -365,10 +380,15 @@ def run(path, watcher=None):
         settings.cb_eval = llama_cpp.ggml_backend_sched_eval_callback(watcher)
     context = llama_cpp.llama_init_from_model(model, settings)
     assert context
-    batch = llama_cpp.llama_batch_init(TOKENS, 0, 1)
+    batch = llama_cpp.llama_batch_init(TOKENS, HIDDEN * media, 1)
     batch.n_tokens = TOKENS
+    if media:
+        embeddings = np.ctypeslib.as_array(batch.embd, (TOKENS, HIDDEN))
+        embeddings[:] = np.random.default_rng(0).standard_normal(embeddings.shape)
+    else:
+        np.ctypeslib.as_array(batch.token, (TOKENS,))[:] = TOKEN_IDS
     for i in range(TOKENS):
-        batch.token[i], batch.pos[i], batch.n_seq_id[i], batch.logits[i] = 3 * i, i, 1, True
+        batch.pos[i], batch.n_seq_id[i], batch.logits[i] = i, 1, True
         batch.seq_id[i][0] = 0
     assert llama_cpp.llama_decode(context, batch) == 0
     logits = None if watcher else llama_cpp.llama_get_logits_ith(context, -1)[:VOCABULARY]

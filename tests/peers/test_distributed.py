@@ -56,6 +56,22 @@ def test_two_ranks_match_one_process_and_each_other(tmp_path):
     assert first == second != ""
 
 
+def test_further_parts_are_shared_out_or_refused_by_name(tmp_path):
+    source = """
+        import copy
+        from tests.test_parts import PARTS, inputs_for, layer_with
+        layer = layer_with(PARTS)
+        with pytest.raises(NotImplementedError, match="MoeLayer.grouped"):
+            ExpertParallel(layer)
+        with pytest.raises(NotImplementedError, match="Latent.output_norm"):
+            ExpertParallel(copy.replace(layer, grouped=None))
+        latent = copy.replace(layer.latent, output_norm=None)
+        layer, inputs = copy.replace(layer, grouped=None, latent=latent), inputs_for(layer, 9)
+        print(relative_error(ExpertParallel(layer)(**inputs), layer(**inputs)))
+    """
+    assert all(float(error) < 1e-6 for error in on_two_ranks(source, write(tmp_path / "a.gguf")))
+
+
 def test_each_rank_holds_about_half_of_the_weights(tmp_path):
     synthetic.write_model(tmp_path / "model.gguf", "Q4_0", Shape(1024, 512, 256, 8))
     shares = on_two_ranks(

@@ -18,6 +18,7 @@ from moe_cpu.testing import reference
 from moe_cpu.weights.formats import FORMATS
 from tests.peers import llama_models
 from tests.support import FLOAT_TYPES, ROOT
+from tests.test_rotation import folding_keys
 
 GGML_TYPES = [name for name in moe_cpu.supported_types() if ggml.has_type(name)]
 every_type = pytest.mark.parametrize("type_name", GGML_TYPES)
@@ -72,10 +73,20 @@ def test_our_q1_0_is_llama_cpps_and_our_q2_0_is_closer(rng):
     )
 
 
-def watched(path, **options):
-    model = moe_cpu.load(path, **options)
-    watcher = llama_models.Watcher(any("shexp" in name for name in model.tensors))
-    llama_models.run(path, watcher)
+# The matrices that end a branch of a block, where a file has them.
+LAST_MATRICES = [f"ffn_down_{kind}" for kind in ("exps", "shexp", "chexps")]
+LAST_MATRICES += ["ffn_latent_up", "ffn_routed_up"]
+# What llama.cpp does to the first sum that takes in all of those, before the block ends.
+TRAILING = {"cohere2moe": ("SCALE",), "grovemoe": ("SCALE", "ADD")}
+
+
+def watched(path, media=False, parts=(), trailing=None):
+    model = moe_cpu.load(path)
+    block = f"blk.{min(model.layers)}"
+    parts = [*parts, *(p for p in LAST_MATRICES if f"{block}.{p}.weight" in model.tensors)]
+    trailing = TRAILING.get(model.architecture, ()) if trailing is None else trailing
+    watcher = llama_models.Watcher(parts, trailing)
+    llama_models.run(path, watcher, media)
     return model, watcher
 
 
@@ -84,12 +95,29 @@ def tolerance(layer):
     return 2e-3 if layer.experts.activation.name == "geglu" else 1e-5
 
 
-def check_blocks(path):
-    model, watcher = watched(path)
-    assert sorted(watcher.whole) == list(model.layers) != []
-    for index, (x, y) in watcher.whole.items():
+def block_inputs(layer, watcher, index):
+    if layer.latent:
+        return {"x": watcher.latent_inputs[index]}
+    if not layer.router.separate_input:
+        return {"x": watcher.router_inputs[index]}
+    if layer.router.input_norm:
+        return {"x": watcher.inputs[index][0], "router_input": watcher.named[f"attn_out-{index}"]}
+    return {"x": watcher.inputs[index][0], "router_input": watcher.router_inputs[index]}
+
+
+def check_blocks(path, media=False, **options):
+    model, watcher = watched(path, media, **options)
+    assert sorted(watcher.outputs) == list(model.layers) != []
+    token_ids = np.full(llama_models.TOKENS, -1) if media else llama_models.TOKEN_IDS
+    for index, y in watcher.outputs.items():
         layer = model.layers[index]
-        assert reference.relative_error(layer(x), y) < tolerance(layer)
+        inputs = block_inputs(layer, watcher, index)
+        assert reference.relative_error(layer(**inputs, token_ids=token_ids), y) < tolerance(layer)
+        router_input = inputs.get("router_input", inputs["x"])
+        routing = reference.route(layer.router, router_input, token_ids)
+        exact = reference.run_layer(layer, inputs["x"], *routing, router_input)
+        assert reference.relative_error(exact, y) < tolerance(layer)
+    return model, watcher
 
 
 def check_experts(path):
@@ -102,44 +130,71 @@ def check_experts(path):
         assert reference.relative_error(layer.experts(*inputs), y) < tolerance(layer)
 
 
-@pytest.mark.parametrize("architecture", sorted(set(llama_models.VERIFIED) - {"muse-spark"}))
+@pytest.mark.parametrize("architecture", sorted(llama_models.VERIFIED))
 def test_blocks_of_a_tiny_model_give_llama_cpps_output(tmp_path, architecture):
     row = moe_cpu.ARCHITECTURES[ALIASES.get(architecture, architecture)]
     check = check_experts if row.experts_only else check_blocks
     check(llama_models.write_model(tmp_path / "tiny.gguf", architecture))
 
 
+@pytest.mark.parametrize("architecture", ["kimi-k3", "kimi-k31", "nemotron_h_moe"])
+def test_latent_projections_where_they_are_optional(tmp_path, architecture):
+    path = llama_models.write_model(tmp_path / "a.gguf", architecture, llama_models.LATENT_EXPERTS)
+    model, watcher = check_blocks(path)
+    for index, (*inputs, y) in watcher.routed.items():
+        assert model.layers[index].latent
+        assert reference.relative_error(model.layers[index].experts(*inputs), y) < 1e-5
+
+
+def test_cohere_without_a_shared_expert_and_grok_with_a_dense_one(tmp_path):
+    path = llama_models.write_model(tmp_path / "a.gguf", "cohere2moe", {"expert_shared_count": 0})
+    check_blocks(path, trailing=())
+    path = llama_models.write_model(tmp_path / "b.gguf", "grok", dense=True)
+    model, _ = check_blocks(path, parts=["ffn_down"], trailing=("SCALE",))
+    assert model.layers[0].shared
+
+
+@pytest.mark.parametrize("architecture", ["deepseek4", "deepseek41"])
+def test_embeddings_of_other_media_are_routed_with_their_own_bias(tmp_path, architecture):
+    model, _ = check_blocks(llama_models.write_model(tmp_path / "a.gguf", architecture), media=True)
+    assert model.layers[0].router.media_bias is not None
+
+
+def test_deepseek41_does_not_normalise_one_weight(tmp_path):
+    changes = {"expert_used_count": 1}
+    check_blocks(llama_models.write_model(tmp_path / "a.gguf", "deepseek41", changes))
+
+
+def test_the_recipe_for_gemmas_two_branches_in_models_md(tmp_path):
+    model, watcher = watched(llama_models.write_model(tmp_path / "a.gguf", "gemma4"))
+    section = (ROOT / "models.md").read_text().partition("### Dense branches")[2]
+    names = {"np": np, "moe_cpu": moe_cpu, "model": model, "h": watcher.named["attn_out-3"]}
+    exec(section.partition("```python")[2].partition("```")[0], names)
+    assert reference.relative_error(names["y"], watcher.named["ffn_moe_combined-3"]) < 2e-3
+
+
 @pytest.mark.parametrize(
-    ("architecture", "changes"),
+    ("architecture", "block", "has_signs", "pattern", "fused"),
     [
-        ("cohere2moe", {"expert_shared_count": 1}),
-        ("kimi-k3", llama_models.LATENT_EXPERTS),
-        ("kimi-k31", llama_models.LATENT_EXPERTS),
-        ("nemotron_h_moe", llama_models.LATENT_EXPERTS),
+        ("qwen3moe", 32, True, "_exps", False),
+        ("qwen35moe", 16, True, "gate_up_exps|(up|down)_shexp", True),
+        ("llama", 8, False, "(gate|down)_exps", False),
     ],
 )
-def test_the_experts_of_a_block_with_further_parts(tmp_path, architecture, changes):
-    check_experts(llama_models.write_model(tmp_path / "tiny.gguf", architecture, changes))
-
-
-def test_experts_whose_outputs_are_normalised_run_only_when_the_caller_takes_that_on(tmp_path):
-    path = llama_models.write_model(tmp_path / "tiny.gguf", "muse-spark")
-    with pytest.raises(moe_cpu.ModelError, match="ffn_post_exp_norm"):
-        moe_cpu.load(path).layers[0]
-    norm = "ffn_post_exp_norm.weight"
-    row = dataclasses.replace(moe_cpu.ARCHITECTURES["muse-spark"], outside=(norm,))
-    model, watcher = watched(path, architecture=row)
-    x, ids, weights, expected = watcher.routed[0]
-    each = np.stack(
-        [model.layers[0].experts(x, slot[:, None], np.ones((len(x), 1))) for slot in ids.T], axis=1
-    )
-    each *= model.tensors[f"blk.0.{norm}"].dequantize()
-    each /= np.sqrt(np.square(each).mean(axis=-1, keepdims=True) + 1e-5)
-    assert reference.relative_error((each * weights[..., None]).sum(axis=1), expected) < 1e-5
+def test_hadamard_folded_files(tmp_path, rng, architecture, block, has_signs, pattern, fused):
+    plain = moe_cpu.load(llama_models.write_model(tmp_path / "a.gguf", architecture, fused=fused))
+    names = [name for name in plain.tensors if re.search(rf"({pattern})\.weight", name)]
+    keys = folding_keys([*names, "output.weight"], block, has_signs, rng)
+    path = tmp_path / "folded.gguf"
+    moe_cpu.write_gguf(path, architecture, plain.metadata | keys, plain.tensors)
+    model, watcher = check_blocks(path)
+    x = watcher.router_inputs[3]
+    assert reference.relative_error(plain.layers[3](x), model.layers[3](x)) > 0.5
 
 
 @pytest.mark.parametrize(
-    "architecture", ["qwen3moe", "gpt-oss", "deepseek2", "qwen35moe", "gemma4", "hy_v3"]
+    "architecture",
+    ["qwen3moe", "gpt-oss", "deepseek2", "qwen35moe", "gemma4", "hy_v3", "muse-spark"],
 )
 def test_llama_cpp_runs_a_pruned_model_as_it_runs_the_kept_experts(tmp_path, architecture, rng):
     """Each layer keeps other experts, two from each of the three groups."""
@@ -157,8 +212,8 @@ def test_llama_cpp_runs_a_pruned_model_as_it_runs_the_kept_experts(tmp_path, arc
             layer
         )
         if layer.router:
-            bias = layer.router.selection_bias
-            logits = reference.project(layer.router.logits, x.astype(np.float64))[:, keep[index]]
+            bias, routed_on = layer.router.selection_bias, watcher.router_inputs[index]
+            logits = reference.project(layer.router.logits, routed_on.astype(float))[:, keep[index]]
             router = dataclasses.replace(
                 layer.router,
                 logits=moe_cpu.Projection(layer.router.logits.weight[keep[index]]),

@@ -3,6 +3,7 @@
 In a short window, `down` keeps each slot's output, so that a thread reads long runs of one expert,
 and `sum` adds them. A long window has no room for that. There the thread that owns some columns of
 the output multiplies and adds every expert itself. The additions are the same either way.
+A norm on each slot's output needs all of its columns, so then every window counts as short.
 """
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memset
@@ -12,6 +13,7 @@ from moe_cpu.engine.plan cimport *
 from moe_cpu.engine.products cimport *
 from moe_cpu.engine.scratch cimport Scratch, take
 from moe_cpu.engine.steps.gate_up cimport activation_words
+from moe_cpu.engine.steps.normalize cimport normalize
 
 cdef enum:
     ROOM_PER_THREAD = 2 << 20  # bytes, for the outputs of slots
@@ -24,6 +26,7 @@ ctypedef struct Down:
     int slot_outputs  # a buffer, whose data is NULL in a long window
     int out
     bint out_is_scratch
+    bint normalizes
 
 
 cdef void reserve(const void* operands, Run* run, Scratch* scratch) noexcept nogil:
@@ -34,7 +37,7 @@ cdef void reserve(const void* operands, Run* run, Scratch* scratch) noexcept nog
     for index in range(step.grouping.set_count):
         slots += slot_count(run, &step.grouping.sets[index])
     run.buffers[step.slot_outputs] = Buffer(NULL, size, 0)
-    if slots * size <= room:
+    if slots * size <= room or step.normalizes:
         run.buffers[step.slot_outputs].data = <char*>take(scratch, slots * size)
     if step.out_is_scratch:
         run.buffers[step.out] = Buffer(<char*>take(scratch, run.tokens * size), size, 0)
@@ -150,6 +153,28 @@ cdef void compute_down(
         )
 
 
+cdef Work begin_norms(const void* operands, Run* run) noexcept nogil:
+    """An item is a batch."""
+    cdef const Down* step = <Down*>operands
+    cdef const Batches* batches = batches_in(run, step.grouping.batches)
+    cdef int64_t slots = batches.most_slots // max(1, batches.count)
+    return Work(batches.count, VALUE_COST * slots * step.hidden, MICROSECOND)
+
+
+cdef void compute_norms(
+    const void* operands, const Run* run, int64_t begin, int64_t end, int worker
+) noexcept nogil:
+    cdef const Down* step = <Down*>operands
+    cdef const Batch* batch
+    cdef float* values
+    cdef int64_t index, t
+    for index in range(begin, end):
+        batch = batches_in(run, step.grouping.batches).items + index
+        for t in range(batch.tokens if batch.experts.output_norm.epsilon else 0):
+            values = outputs_of(step, run, batch) + t * step.hidden
+            normalize(&batch.experts.output_norm, values, values, step.hidden)
+
+
 cdef Work begin_sum(const void* operands, Run* run) noexcept nogil:
     """Each thread gets one long stretch of every slot."""
     cdef const Down* step = <Down*>operands
@@ -176,6 +201,7 @@ cdef void compute_sum(
 
 
 cdef StepKind DOWN_KIND = StepKind(DOWN, reserve, begin_down, compute_down)
+cdef StepKind NORMS_KIND = StepKind(NORMALIZE, NULL, begin_norms, compute_norms)
 cdef StepKind SUM_KIND = StepKind(SUM, NULL, begin_sum, compute_sum)
 
 
@@ -184,8 +210,13 @@ cdef void add_down_and_sum(Plan* plan, const Grouping* grouping, int out) noexce
         return
     cdef Down step = Down(
         grouping, grouping.sets[0].matrices[<int>DOWN_PART].rows,
-        new_buffer(plan), out, out >= plan.argument_count,
+        new_buffer(plan), out, out >= plan.argument_count, False,
     )
+    cdef int index
+    for index in range(grouping.set_count):
+        step.normalizes |= grouping.sets[index].output_norm.epsilon > 0
     cdef uint64_t writes = buffer_set(grouping.batches) | buffer_set(out)
     add_step(plan, &DOWN_KIND, &step, sizeof(step), 0, writes)
+    if step.normalizes:
+        add_step(plan, &NORMS_KIND, &step, sizeof(step), 0, writes)
     add_step(plan, &SUM_KIND, &step, sizeof(step), 0, writes)

@@ -117,7 +117,9 @@ cdef Work begin(const void* operands, Run* run) noexcept nogil:
     for index in range(step.set_count):
         experts = &step.sets[index]
         if experts.ids != NO_BUFFER:
-            slots += group_routed(run, batches, experts, slots, index == 0)
+            slots += group_routed(
+                run, batches, experts, slots, index == 0 and not experts.is_uncounted
+            )
             continue
         add_batches(batches, experts, 0, slots, run.tokens)
         for token in range(run.tokens):

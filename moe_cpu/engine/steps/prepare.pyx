@@ -5,6 +5,7 @@ from moe_cpu.engine.plan cimport *
 from moe_cpu.engine.products cimport prepared_words
 from moe_cpu.engine.scratch cimport Scratch, take
 from moe_cpu.kernels.interface cimport Format, prepare_alike
+from moe_cpu.weights.hadamard cimport rotate
 
 cdef enum:
     VALUE_COST = 32
@@ -16,12 +17,16 @@ ctypedef struct Prepare:
     int width
     size_t row_words
     Format format
+    int rotation_block
+    const float* rotation_signs
 
 
 cdef void reserve(const void* operands, Run* run, Scratch* scratch) noexcept nogil:
     cdef const Prepare* step = <Prepare*>operands
     cdef size_t size = 4 * step.row_words, token_size = step.rows * size
     run.buffers[step.out] = Buffer(<char*>take(scratch, run.tokens * token_size), token_size, size)
+    if step.rotation_block:
+        run.worker_floats = max(run.worker_floats, <size_t>step.width)
 
 
 cdef Work begin(const void* operands, Run* run) noexcept nogil:
@@ -38,11 +43,16 @@ cdef void compute(
     cdef bint adjacent = (
         x.token_stride == step.rows * size and (step.rows == 1 or x.row_stride == size)
     )
-    cdef int64_t count = end - begin if adjacent else 1
+    cdef int64_t count = end - begin if adjacent and not step.rotation_block else 1
+    cdef float* rotated = worker_scratch(run, worker)
+    cdef const float* values
     while begin < end:
+        values = <float*>row_of(run, step.x, begin // step.rows, begin % step.rows)
+        if step.rotation_block:
+            rotate(values, step.rotation_signs, rotated, step.width, step.rotation_block)
+            values = rotated
         run.kernels.prepare(
-            &step.format, <float*>row_of(run, step.x, begin // step.rows, begin % step.rows),
-            count, step.width,
+            &step.format, values, count, step.width,
             <uint32_t*>run.buffers[step.out].data + begin * step.row_words, step.row_words,
         )
         begin += count
@@ -59,10 +69,13 @@ cdef int add_prepare(Plan* plan, int x, int rows, const Matrix* matrix) noexcept
         if (
             plan.steps[index].kind == &KIND and other.x == x and other.rows == rows
             and other.width == matrix.width and prepare_alike(&other.format, &matrix.format)
+            and other.rotation_block == matrix.rotation_block
+            and other.rotation_signs == matrix.rotation_signs
         ):
             return other.out
     cdef Prepare step = Prepare(
-        x, new_buffer(plan), rows, matrix.width, prepared_words(matrix, matrix.width), matrix.format
+        x, new_buffer(plan), rows, matrix.width, prepared_words(matrix, matrix.width),
+        matrix.format, matrix.rotation_block, matrix.rotation_signs,
     )
     add_step(plan, &KIND, &step, sizeof(step), buffer_set(x), buffer_set(step.out))
     return step.out

@@ -18,6 +18,9 @@ ctypedef struct Route:
     int weights
     bint result_is_scratch
     Selection selection
+    int given  # token ids; with a group size, the chosen experts; or NO_BUFFER
+    TokenRouting by_token
+    int group_size
 
 
 cdef void softmax(
@@ -106,49 +109,90 @@ cdef bint keep_best_groups(
     return True
 
 
-cdef void select_experts(
-    const Kernels* kernels, const Selection* how, float* logits, int experts,
-    float* scratch, int32_t* ids, float* weights,
+cdef const float* score_experts(
+    const Kernels* kernels, const Selection* how, const float* logits, float* scratch
 ) noexcept nogil:
-    """`scratch` holds 3 * experts floats. A NaN logit gives valid ids with NaN weights."""
-    cdef float* scores = scratch
-    cdef float* ranking = scratch + experts
-    cdef float total = 0
-    cdef int k
+    if how.gating == SOFTMAX_OF_CHOSEN:
+        return logits
     if how.gating == SOFTMAX:
-        softmax(kernels, logits, scores, experts)
-    elif how.gating == SOFTMAX_OF_CHOSEN:
-        scores = logits
+        softmax(kernels, logits, scratch, how.experts)
     else:
         kernels.score(
-            SIGMOID if how.gating == SIGMOID_GATE else SQRT_SOFTPLUS, logits, 0, scores, experts
+            SIGMOID if how.gating == SIGMOID_GATE else SQRT_SOFTPLUS,
+            logits, 0, scratch, how.experts,
         )
-    memcpy(ranking, logits if how.on_logits else scores, 4 * <size_t>experts)
-    if how.bias:
-        kernels.scale_and_shift(ranking, experts, 1, how.bias)
-    if not (
+    return scratch
+
+
+cdef bint select_experts(
+    const Kernels* kernels, const Selection* how, const float* values, const float* bias,
+    float* ranking, int32_t* ids,
+) noexcept nogil:
+    """`ranking` has room for 2 * experts floats. False if a value is NaN."""
+    cdef int experts = how.experts
+    memcpy(ranking, values, 4 * <size_t>experts)
+    if bias:
+        kernels.scale_and_shift(ranking, experts, 1, bias)
+    return (
         (how.groups <= 1 or keep_best_groups(how, ranking, experts, ranking + experts))
         and choose_best(ranking, experts, ids, how.top_k)
+    )
+
+
+cdef void weigh_experts(
+    const Kernels* kernels, const Selection* how, const float* scores,
+    const int32_t* ids, float* weights, int slots,
+) noexcept nogil:
+    """A slot of id -1 has no weight."""
+    cdef float total = 0, skipped = -INFINITY if how.gating == SOFTMAX_OF_CHOSEN else 0
+    cdef int k
+    for k in range(slots):
+        weights[k] = scores[ids[k]] if ids[k] >= 0 else skipped
+    if how.gating == SOFTMAX_OF_CHOSEN:
+        softmax(kernels, weights, weights, slots)
+    for k in range(slots):
+        total += weights[k]
+    for k in range(slots):
+        if how.normalize:
+            weights[k] /= max(total, how.least_sum)
+        weights[k] *= how.scale
+        if weights[k] != weights[k]:  # CPUs differ in the NaNs that they make
+            weights[k] = NAN
+
+
+cdef void route_token(const Route* step, const Run* run, int token, float* scratch) noexcept nogil:
+    """`scratch` holds 3 * experts floats. A NaN logit gives valid ids with NaN weights."""
+    cdef const Selection* how = &step.selection
+    cdef const float* logits = <float*>row_of(run, step.logits, token, 0)
+    cdef const float* scores = score_experts(run.kernels, how, logits, scratch)
+    cdef const float* bias = how.bias
+    cdef const int32_t* given = NULL
+    cdef int32_t* ids = <int32_t*>row_of(run, step.ids, token, 0)
+    cdef float* weights = <float*>row_of(run, step.weights, token, 0)
+    cdef int k
+    if step.given != NO_BUFFER:
+        given = <int32_t*>row_of(run, step.given, token, 0)
+    if step.by_token.media_bias and given[0] < 0:
+        bias = step.by_token.media_bias
+    if step.group_size:
+        for k in range(run.top_k):
+            ids[k] = -1
+            if given[k] >= 0 and k < how.experts // step.group_size:
+                ids[k] = given[k] // step.group_size
+    elif step.by_token.table and given[0] >= 0:
+        memcpy(ids, step.by_token.table + <size_t>given[0] * how.top_k, 4 * <size_t>how.top_k)
+    elif not select_experts(
+        run.kernels, how, logits if how.on_logits else scores, bias, scratch + how.experts, ids
     ):
         for k in range(how.top_k):
             ids[k], weights[k] = k, NAN
         return
-
-    for k in range(how.top_k):
-        weights[k] = scores[ids[k]]
-    if how.gating == SOFTMAX_OF_CHOSEN:
-        softmax(kernels, weights, weights, how.top_k)
-    for k in range(how.top_k):
-        total += weights[k]
-    for k in range(how.top_k):
-        if how.normalize:
-            weights[k] /= max(total, how.least_sum)
-        weights[k] *= how.scale
+    weigh_experts(run.kernels, how, scores, ids, weights, run.top_k)
 
 
 cdef void reserve(const void* operands, Run* run, Scratch* scratch) noexcept nogil:
     cdef const Route* step = <Route*>operands
-    cdef size_t size = 4 * step.selection.top_k
+    cdef size_t size = 4 * run.top_k
     run.worker_floats = max(run.worker_floats, 3 * <size_t>step.selection.experts)
     if step.result_is_scratch:
         run.buffers[step.ids] = Buffer(<char*>take(scratch, run.tokens * size), size, 4)
@@ -157,7 +201,7 @@ cdef void reserve(const void* operands, Run* run, Scratch* scratch) noexcept nog
 
 cdef Work begin(const void* operands, Run* run) noexcept nogil:
     cdef const Route* step = <Route*>operands
-    if run.top_k != step.selection.top_k:
+    if run.top_k != step.selection.top_k and not step.group_size:
         run.status = INVALID_PLAN
     return Work(run.tokens, <int64_t>LOGIT_COST * step.selection.experts, MICROSECOND)
 
@@ -165,14 +209,9 @@ cdef Work begin(const void* operands, Run* run) noexcept nogil:
 cdef void compute(
     const void* operands, const Run* run, int64_t begin, int64_t end, int worker
 ) noexcept nogil:
-    cdef const Route* step = <Route*>operands
     cdef int64_t token
     for token in range(begin, end):
-        select_experts(
-            run.kernels, &step.selection, <float*>row_of(run, step.logits, token, 0),
-            step.selection.experts, worker_scratch(run, worker),
-            <int32_t*>row_of(run, step.ids, token, 0), <float*>row_of(run, step.weights, token, 0),
-        )
+        route_token(<Route*>operands, run, token, worker_scratch(run, worker))
 
 
 cdef Work begin_sigmoid(const void* operands, Run* run) noexcept nogil:
@@ -193,12 +232,38 @@ cdef StepKind KIND = StepKind(ROUTE, reserve, begin, compute)
 cdef StepKind SIGMOID_KIND = StepKind(ROUTE, NULL, begin_sigmoid, compute_sigmoid)
 
 
+cdef void add_any_route(
+    Plan* plan, int logits, const Selection* selection, int given, TokenRouting by_token,
+    int group_size, int ids, int weights,
+) noexcept nogil:
+    cdef Route step = Route(
+        logits, ids, weights, ids >= plan.argument_count, selection[0], given, by_token, group_size
+    )
+    add_step(
+        plan, &KIND, &step, sizeof(step),
+        buffer_set(logits) | buffer_set(given), buffer_set(ids) | buffer_set(weights),
+    )
+
+
 cdef void add_route(
     Plan* plan, int logits, const Selection* selection, int ids, int weights
 ) noexcept nogil:
-    cdef Route step = Route(logits, ids, weights, ids >= plan.argument_count, selection[0])
-    add_step(
-        plan, &KIND, &step, sizeof(step), buffer_set(logits), buffer_set(ids) | buffer_set(weights)
+    add_any_route(plan, logits, selection, NO_BUFFER, TokenRouting(NULL, NULL), 0, ids, weights)
+
+
+cdef void add_route_by_token(
+    Plan* plan, int logits, const Selection* selection, int token_ids, const TokenRouting* by_token,
+    int ids, int weights,
+) noexcept nogil:
+    add_any_route(plan, logits, selection, token_ids, by_token[0], 0, ids, weights)
+
+
+cdef void add_route_to_groups(
+    Plan* plan, int logits, const Selection* selection, int chosen, int group_size,
+    int ids, int weights,
+) noexcept nogil:
+    add_any_route(
+        plan, logits, selection, chosen, TokenRouting(NULL, NULL), group_size, ids, weights
     )
 
 

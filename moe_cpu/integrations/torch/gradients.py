@@ -26,11 +26,13 @@ type Pair = tuple[Floats, Floats]
 
 CHUNK_WEIGHTS = 1 << 20  # the most that one product holds in floats
 MAX_EXPERTS_AT_ONCE = 8  # more threads would wait for the GIL
+# They decide which experts are chosen, or which tensor the logits come from.
+_ONLY_FOR_ROUTING = ("Router.separate_input", "Router.token_table", "Router.media_bias")
 _LINE = 16  # floats in a cache line
 
 
 def check_differentiable(layer: MoeLayer | Experts | Projection) -> None:
-    refuse_unknown_parts(layer, "a gradient")
+    refuse_unknown_parts(layer, "a gradient", _ONLY_FOR_ROUTING)
 
 
 def transposed_floats(weight: Tensor) -> Tensor:

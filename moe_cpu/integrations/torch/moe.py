@@ -41,6 +41,16 @@ class _Block(Operand):
     def __reduce__(self) -> tuple[Any, ...]:
         return _Block, (self.layer,)
 
+    def keywords(self, router_input: MaybeTensor, token_ids: MaybeTensor) -> dict[str, Any]:
+        keywords: dict[str, Any] = {}
+        if router_input is not None:
+            keywords["router_input"] = floats(router_input)
+        if token_ids is not None:
+            keywords["token_ids"] = token_ids.numpy(force=True)
+        if keywords and not isinstance(self.layer, MoeLayer):
+            raise TypeError(f"routed experts have no router to take {' and '.join(keywords)}")
+        return keywords
+
     def arguments(self, x: torch.Tensor, ids: MaybeTensor, weights: MaybeTensor) -> tuple[Any, ...]:
         if ids is not None and weights is not None:
             return floats(x), ids.numpy(force=True), floats(weights)
@@ -48,35 +58,54 @@ class _Block(Operand):
             return (floats(x),)
         raise TypeError("routed experts need both ids and weights")
 
-    def run(self, x: torch.Tensor, ids: MaybeTensor, weights: MaybeTensor) -> torch.Tensor:
-        return like(x, self.layer(*self.arguments(x, ids, weights)))
+    def run(
+        self,
+        x: torch.Tensor,
+        ids: MaybeTensor,
+        weights: MaybeTensor,
+        router_input: MaybeTensor,
+        token_ids: MaybeTensor,
+    ) -> torch.Tensor:
+        keywords = self.keywords(router_input, token_ids)
+        return like(x, self.layer(*self.arguments(x, ids, weights), **keywords))
 
-    def route(self, x: torch.Tensor) -> Pair:
+    def route(self, x: torch.Tensor, router_input: MaybeTensor, token_ids: MaybeTensor) -> Pair:
         if not isinstance(self.layer, MoeLayer):
             raise TypeError("routed experts have no router: they need both ids and weights")
-        ids, weights = self.layer.route(floats(x))
+        ids, weights = self.layer.route(floats(x), **self.keywords(router_input, token_ids))
         return torch.from_numpy(ids).to(x.device), torch.from_numpy(weights).to(x.device)
 
 
 @torch.library.custom_op("moe_cpu::run", mutates_args=())
 def _run(
-    key: torch.Tensor, x: torch.Tensor, ids: torch.Tensor | None, weights: torch.Tensor | None
+    key: torch.Tensor,
+    x: torch.Tensor,
+    ids: torch.Tensor | None,
+    weights: torch.Tensor | None,
+    router_input: torch.Tensor | None,
+    token_ids: torch.Tensor | None,
 ) -> torch.Tensor:
-    return _Block.find(key).run(x, ids, weights)
+    return _Block.find(key).run(x, ids, weights, router_input, token_ids)
 
 
 @_run.register_fake
-def _(key: torch.Tensor, x: torch.Tensor, ids: MaybeTensor, weights: MaybeTensor) -> torch.Tensor:
+def _(key: torch.Tensor, x: torch.Tensor, *routing: MaybeTensor) -> torch.Tensor:
     return x.new_empty(x.shape)
 
 
 @torch.library.custom_op("moe_cpu::route", mutates_args=())
-def _route(key: torch.Tensor, x: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    return _Block.find(key).route(x)
+def _route(
+    key: torch.Tensor,
+    x: torch.Tensor,
+    top_k: int,
+    router_input: torch.Tensor | None,
+    token_ids: torch.Tensor | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return _Block.find(key).route(x, router_input, token_ids)
 
 
 @_route.register_fake
-def _(key: torch.Tensor, x: torch.Tensor, top_k: int) -> Pair:
+def _(key: torch.Tensor, x: torch.Tensor, top_k: int, *routing: MaybeTensor) -> Pair:
     shape = (*x.shape[:-1], top_k)
     return x.new_empty(shape, dtype=torch.int64), x.new_empty(shape, dtype=torch.float32)
 
@@ -104,12 +133,12 @@ def _(
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    ctx.save_for_backward(*inputs)
+    ctx.save_for_backward(*inputs[:4])  # with a gradient, the routing is always given
 
 
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[MaybeTensor, ...]:
     of_x, of_weights = _run_backward(*ctx.saved_tensors, grad)
-    return None, of_x, None, of_weights
+    return None, of_x, None, of_weights, None, None
 
 
 _run.register_autograd(_backward, setup_context=_remember)
@@ -133,40 +162,56 @@ class MoeModule(torch.nn.Module):
         return self._block.layer
 
     def forward(
-        self, x: torch.Tensor, ids: MaybeTensor = None, weights: MaybeTensor = None
+        self,
+        x: torch.Tensor,
+        ids: MaybeTensor = None,
+        weights: MaybeTensor = None,
+        *,
+        router_input: MaybeTensor = None,
+        token_ids: MaybeTensor = None,
     ) -> torch.Tensor:
         check_dtype(x)
         block = self._block
-        if needs_gradient(x, weights):
+        if needs_gradient(x, weights, router_input):
             self._check_differentiable()
             if ids is None and weights is None:
-                ids, weights = self.route(x)
+                ids, weights = self.route(x, router_input=router_input, token_ids=token_ids)
         elif can_run_directly(x):
-            return block.run(x, ids, weights)
-        return block.keep_for_backward(_run(block.key, x, ids, weights))
+            return block.run(x, ids, weights, router_input, token_ids)
+        return block.keep_for_backward(_run(block.key, x, ids, weights, router_input, token_ids))
 
-    def route(self, x: torch.Tensor) -> Pair:
+    def route(
+        self, x: torch.Tensor, *, router_input: MaybeTensor = None, token_ids: MaybeTensor = None
+    ) -> Pair:
         """Each token's expert ids and float32 weights, best first. The weights have a gradient."""
         check_dtype(x)
-        block = self._block
-        if block.router is None or can_run_directly(x):
-            return block.route(x)
-        ids, weights = _route(block.key, x.detach(), block.router.top_k)
-        if not needs_gradient(x):
+        block, source = self._block, x if router_input is None else router_input
+        if block.router is None or can_run_directly(source):
+            return block.route(x, router_input, token_ids)
+        detached = None if router_input is None else router_input.detach()
+        ids, weights = _route(block.key, x.detach(), block.router.top_k, detached, token_ids)
+        if not needs_gradient(source):
             return ids, weights
         self._check_differentiable()
         assert block.logits is not None
-        followed = routing_weights(block.router, block.logits(x.float()), ids)
+        followed = routing_weights(block.router, block.logits(source.float()), ids)
         return ids, weights + (followed - followed.detach())  # our router's bits, autograd's slope
 
     def submit(
-        self, x: torch.Tensor, ids: MaybeTensor = None, weights: MaybeTensor = None
+        self,
+        x: torch.Tensor,
+        ids: MaybeTensor = None,
+        weights: MaybeTensor = None,
+        *,
+        router_input: MaybeTensor = None,
+        token_ids: MaybeTensor = None,
     ) -> Future[torch.Tensor]:
         """Starts `module(...)` on a copy of its inputs. The work needs no GIL."""
         check_dtype(x)
-        if needs_gradient(x, weights):
+        if needs_gradient(x, weights, router_input):
             raise RuntimeError("submit computes no gradients: call the module, or use no_grad()")
-        started = self.layer.submit(*self._block.arguments(x, ids, weights))
+        keywords = self._block.keywords(router_input, token_ids)
+        started = self.layer.submit(*self._block.arguments(x, ids, weights), **keywords)
         return _TensorFuture(started, x.new_empty(0))
 
     def extra_repr(self) -> str:

@@ -48,6 +48,8 @@ def _check_fit(file: Model, name: str, module: Any, experts: Experts) -> None:
         raise _not_implemented(file, module, "it does not use transformers' experts interface")
     if module.has_post_expert_norm:
         raise _not_implemented(file, module, "it normalises each expert's output")
+    if experts.output_norm:
+        raise misfit(file, f"the file normalises each expert's output, and {name} does not")
     if others := [key for key in weights if not _KNOWN_WEIGHTS.fullmatch(key)]:
         raise _not_implemented(file, module, f"it also holds {', '.join(others)}")
     count, *matrix = weights["down_proj"]

@@ -1,0 +1,3 @@
+from moe_cpu.arrays import Floats
+
+def rotate_rows(rows: Floats, block: int) -> None: ...
