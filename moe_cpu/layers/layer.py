@@ -91,7 +91,7 @@ class MoeLayer(Frozen):
         """The size of a token. With latent projections, `experts.hidden` is another."""
         return self.latent.down.weight.shape[1] if self.latent else self.experts.hidden
 
-    @property
+    @functools.cached_property
     def needs(self) -> tuple[str, ...]:
         """The keywords that `layer(x)` and `route(x)` cannot do without."""
         return tuple(self.router.needs) if self.router else ()
@@ -140,10 +140,13 @@ class MoeLayer(Frozen):
         x = token_array(x, self.hidden)
         shape = (*x.shape[:-1], top_k)
         ids, weights = np.empty(shape, INT32), np.empty(shape, FLOAT32)
-        tables = self._token_tables(x, token_ids)
-        x = self._router_inputs(x, router_input)[-1]
-        plan = self._plan(("x", *["token_ids"] * len(tables), "ids", "weights"))
-        Call(self.experts.pool, plan, window, (x,), [*tables, ids, weights], top_k).run()
+        tables: Arguments = [ids, weights]
+        names: tuple[str, ...] = "x", "ids", "weights"
+        if self.needs or router_input is not None or token_ids is not None:
+            x = self._router_inputs(x, router_input)[-1]
+            if tokens := self._token_tables(x, token_ids):
+                tables, names = tokens + tables, ("x", "token_ids", "ids", "weights")
+        Call(self.experts.pool, self._plan(names), window, (x,), tables, top_k).run()
         return ids.astype(INT64), weights
 
     def __repr__(self) -> str:
@@ -180,12 +183,19 @@ class MoeLayer(Frozen):
             raise ValueError("this layer has no router; call it as layer(x, ids, weights)")
         return self.router
 
+    @functools.cached_property
+    def _values_kept(self) -> tuple[int, int, int]:
+        """By a window: for each token, for each routed slot, and for the shared expert."""
+        experts, shared, grouped = self.experts, self.shared, self.grouped
+        return (
+            self.hidden + (3 * experts.hidden if self.latent or grouped else 0),
+            experts.slot_values + (grouped.experts.slot_values if grouped else 0),
+            shared.slot_values if shared else 0,
+        )
+
     def _window(self, top_k: int) -> int:
-        experts = self.experts
-        width = experts.slot_values + (self.shared.slot_values // top_k if self.shared else 0)
-        width += self.grouped.experts.slot_values if self.grouped else 0
-        hidden = self.hidden + 3 * experts.hidden * bool(self.latent or self.grouped)
-        return window_tokens(experts.count, hidden, width, top_k)
+        token, slot, shared = self._values_kept
+        return window_tokens(self.experts.count, token, slot + shared // top_k, top_k)
 
     @functools.cached_property
     def _top_k_and_window(self) -> tuple[int, int]:
@@ -235,15 +245,16 @@ class MoeLayer(Frozen):
             top_k, window = self._top_k_and_window
             x = token_array(x, self.hidden)
             inputs, tables = self._router_inputs(x, router_input), self._token_tables(x, token_ids)
-            names = ("token_ids", "out") if tables else ("out",)
+            names = ("x", "token_ids", "out") if tables else ("x", "out")
         else:
             x = token_array(x, self.hidden)
             inputs = self._router_inputs(x, router_input) if self.grouped else (x,)
             tables = routing_tables(x.shape[:-1], ids, weights, self.experts.count)
-            top_k, names = tables[0].shape[-1], ("ids", "weights", "out")
+            top_k, names = tables[0].shape[-1], ("x", "ids", "weights", "out")
             window = self._window(top_k)
-        plan = self._plan(("x", "router_input")[: len(inputs)] + names)
-        return Call(pool, plan, window, inputs, tables, top_k)
+        if len(inputs) > 1:
+            names = "x", "router_input", *names[1:]
+        return Call(pool, self._plan(names), window, inputs, tables, top_k)
 
     @functools.cached_property
     def _plans(self) -> dict[tuple[str, ...], PlanBuilder]:
@@ -251,16 +262,16 @@ class MoeLayer(Frozen):
 
     def _plan(self, arguments: tuple[str, ...]) -> PlanBuilder:
         """For a call that brings these buffers. Without "out", the plan only routes."""
-        plans = self._plans
-        if arguments not in plans:
-            plans[arguments] = build_plan(
+        plan = self._plans.get(arguments)
+        if plan is None:
+            plan = self._plans[arguments] = build_plan(
                 self.experts.pool,
                 len(arguments),
                 lambda plan, *numbers: self._add_steps(
                     plan, _Buffers(**dict(zip(arguments, numbers, strict=True)))
                 ),
             )
-        return plans[arguments]
+        return plan
 
     def _add_steps(self, plan: PlanBuilder, at: _Buffers) -> None:
         if at.out != ABSENT:

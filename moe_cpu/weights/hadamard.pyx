@@ -4,62 +4,75 @@ It adds and subtracts pairs at distances 1, 2, 4 and so on, so its bits do not d
 """
 from libc.math cimport sqrtf
 
-cdef enum:
-    LANES = 4  # loops of this length become one vector instruction on every baseline CPU
+
+cdef extern from "quad.h" nogil:
+    ctypedef float quad
+    quad quad_of(float, float, float, float)
+    quad swap_neighbours(quad)
+    quad swap_halves(quad)
 
 
-cdef inline void butterfly(float* a, float* b, float* c, float* d) noexcept nogil:
-    """Two rounds: a with b and c with d, then a with c and b with d."""
-    cdef float low_sum = a[0] + b[0], low_difference = a[0] - b[0]
-    cdef float high_sum = c[0] + d[0], high_difference = c[0] - d[0]
-    a[0], b[0] = low_sum + high_sum, low_difference + high_difference
-    c[0], d[0] = low_sum - high_sum, low_difference - high_difference
+cdef inline quad first_rounds(quad v) noexcept nogil:
+    """At distances 1 and 2."""
+    v = swap_neighbours(v) + v * quad_of(1, -1, 1, -1)
+    return swap_halves(v) + v * quad_of(1, 1, -1, -1)
 
 
-cdef inline void butterflies(float* values, size_t distance) noexcept nogil:
-    """Of LANES neighbours. The local copy tells the compiler that nothing overlaps."""
-    cdef float v[4][LANES]
-    cdef size_t row, lane
-    for row in range(4):
-        for lane in range(<size_t>LANES):
-            v[row][lane] = values[row * distance + lane]
-    for lane in range(<size_t>LANES):
-        butterfly(&v[0][lane], &v[1][lane], &v[2][lane], &v[3][lane])
-    for row in range(4):
-        for lane in range(<size_t>LANES):
-            values[row * distance + lane] = v[row][lane]
+cdef inline void two_rounds(quad* out, size_t step, quad a, quad b, quad c, quad d) noexcept nogil:
+    """a with b and c with d, then a with c and b with d."""
+    a, b, c, d = a + b, a - b, c + d, c - d
+    out[0], out[step], out[2 * step], out[3 * step] = a + c, b + d, a - c, b - d
 
 
-cdef void transform(float* values, size_t width, size_t block) noexcept nogil:
-    cdef size_t group, i, distance = 1
-    cdef float* first
-    if block >= 4:
-        for group in range(width // 4):
-            first = values + 4 * group
-            butterfly(first, first + 1, first + 2, first + 3)
-        distance = 4
-    while 4 * distance <= block:
-        for group in range(width // (4 * distance)):
-            for i in range(distance // LANES):
-                butterflies(values + 4 * distance * group + LANES * i, distance)
-        distance *= 4
-    if distance < block:
-        for group in range(width // block):
-            first = values + block * group
-            for i in range(distance):
-                first[i], first[distance + i] = (
-                    first[i] + first[distance + i], first[i] - first[distance + i]
-                )
+cdef inline quad scaled(
+    const float* values, const float* signs, size_t index, quad scale
+) noexcept nogil:
+    return (<quad*>values)[index] * ((<quad*>signs)[index] * scale if signs else scale)
+
+
+cdef size_t rounds_in_vectors(
+    const float* values, const float* signs, float scale, float* out, size_t width, size_t block
+) noexcept nogil:
+    """Two rounds in each pass, for a block of 16 or more. Returns the next round's distance."""
+    cdef quad* first
+    cdef quad scales = quad_of(scale, scale, scale, scale)
+    cdef size_t group, i, step = 4  # in quads
+    for group in range(width // 16):
+        two_rounds(
+            <quad*>out + 4 * group, 1,
+            first_rounds(scaled(values, signs, 4 * group, scales)),
+            first_rounds(scaled(values, signs, 4 * group + 1, scales)),
+            first_rounds(scaled(values, signs, 4 * group + 2, scales)),
+            first_rounds(scaled(values, signs, 4 * group + 3, scales)),
+        )
+    while 16 * step <= block:
+        for group in range(width // (16 * step)):
+            for i in range(step):
+                first = <quad*>out + 4 * step * group + i
+                two_rounds(first, step, first[0], first[step], first[2 * step], first[3 * step])
+        step *= 4
+    return 4 * step
 
 
 cdef void rotate(
     const float* values, const float* signs, float* out, int width, int block
 ) noexcept nogil:
     cdef float scale = <float>1 / sqrtf(block)
-    cdef size_t i
-    for i in range(<size_t>width):
-        out[i] = values[i] * (signs[i] * scale if signs else scale)
-    transform(out, width, block)
+    cdef float* low
+    cdef float* high
+    cdef size_t group, i, distance = 1
+    if block >= 16:
+        distance = rounds_in_vectors(values, signs, scale, out, width, block)
+    else:
+        for i in range(<size_t>width):
+            out[i] = values[i] * (signs[i] * scale if signs else scale)
+    while distance < <size_t>block:
+        for group in range(width // (2 * distance)):
+            low = out + 2 * distance * group
+            high = low + distance
+            for i in range(distance):
+                low[i], high[i] = low[i] + high[i], low[i] - high[i]
+        distance *= 2
 
 
 def rotate_rows(float[:, ::1] rows, int block):
