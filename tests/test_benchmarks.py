@@ -17,6 +17,7 @@ pytestmark = pytest.mark.skipif(not ggml.is_installed(), reason="needs the peer 
         ),
         ("matmul.py --shape 64 256 --types Q4_K --tokens 3 --rounds 1", "x / "),
         ("interfaces.py --parts fixed_cost", "submit: "),
+        ("parts.py --shape granite --type Q8_0 --tokens 1 --rounds 1", "| Plain |"),
         ("task_plan.py", "| 64 |"),
     ],
 )
