@@ -8,7 +8,7 @@ import pytest
 import moe_cpu
 from moe_cpu import synthetic
 from moe_cpu.cli import bench, info, main, verify
-from moe_cpu.models.footprint import container_memory
+from moe_cpu.models.budget import container_memory
 from moe_cpu.testing import reference
 from tests.support import SMALL, block, keys, python, same_bits, tokens, write, write_shards
 

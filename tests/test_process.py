@@ -265,22 +265,29 @@ def test_tensors_and_offsets_past_4_gib(tmp_path):
 
 
 @linux_only
-def test_a_model_larger_than_the_memory_allowed_is_paged_from_disk(large_model):
+def test_experts_stay_within_their_memory_limit_page_cache_included(large_model):
     script(
         """
-        import mmap, resource
-        layer, x = moe_cpu.load(sys.argv[1]).layers[0], tokens(100, 1024)
-        expected, mapping = layer(x), layer.experts.up.weight.packed
-        while not isinstance(mapping, mmap.mmap):
-            mapping = mapping.obj if isinstance(mapping, memoryview) else mapping.base
-        limit = memory_bytes("VmData") + layer.experts.nbytes // 10
-        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
-        with open(sys.argv[1], "rb") as file:
-            for part in np.split(np.arange(100), 4):
-                mapping.madvise(mmap.MADV_DONTNEED)
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-                assert memory_bytes("RssFile") < 100e6
-                assert same_bits(layer(x[part]), expected[part])
+        import ctypes, mmap
+        def in_page_cache():
+            with open(sys.argv[1], "rb") as file:
+                mapping = np.frombuffer(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
+            pages = np.zeros(-(-mapping.size // mmap.PAGESIZE), np.uint8)
+            ctypes.CDLL(None).mincore(mapping.ctypes, ctypes.c_size_t(mapping.size), pages.ctypes)
+            return int(np.count_nonzero(pages & 1)) * mmap.PAGESIZE
+
+        x = tokens(300, 1024)
+        with moe_cpu.load(sys.argv[1]) as model, open(sys.argv[1], "rb") as file:
+            expected = model.layers[0](x)
+            os.fsync(file.fileno())
+        assert in_page_cache() > 200e6
+        before = memory_bytes("RssAnon")
+        with moe_cpu.load(sys.argv[1], memory="50MB") as model:
+            for part in (slice(0, 1), slice(1, 9), slice(None), slice(9, 10)):
+                assert same_bits(model.layers[0](x[part]), expected[part])
+                assert memory_bytes("RssAnon") - before + in_page_cache() < 55e6
+        assert memory_bytes("RssAnon") - before < 5e6
+        assert sys.argv[1] not in open("/proc/self/maps").read()
         """,
         large_model,
     )

@@ -35,7 +35,13 @@ class _InitParams(ctypes.Structure):
 class _TensorHead(ctypes.Structure):
     """ggml_tensor, as far as the field that llama.cpp sets once its weights can be repacked."""
 
-    _fields_ = (("type", ctypes.c_int), ("fields", ctypes.c_char * 316), ("extra", Pointer))
+    _fields_ = (
+        ("type", ctypes.c_int),
+        ("fields", ctypes.c_char * 244),
+        ("data", Pointer),
+        ("name", ctypes.c_char * 64),
+        ("extra", Pointer),
+    )
 
 
 def is_installed() -> bool:
@@ -90,10 +96,18 @@ def _value_type(array: NDArray[Any]) -> str:
 
 
 class _Graphs:
-    """A copy of some weights in ggml's memory, and a graph for each shape of input."""
+    """A copy of some weights in ggml's memory, and a graph for each shape of input.
+
+    With `in_place`, llama.cpp reads the weights where they lie, as it reads a mapped file.
+    """
 
     def __init__(
-        self, tensors: Sequence[Tensor], threads: int, repack: bool = False, build: Build = None
+        self,
+        tensors: Sequence[Tensor],
+        threads: int,
+        repack: bool = False,
+        build: Build = None,
+        in_place: bool = False,
     ) -> None:
         self._build, self._shape = build, tensors[0].shape
         self._call = functools.partial(call, build=build)
@@ -106,7 +120,9 @@ class _Graphs:
             self.weights = [self._tensor(t.type, t.shape) for t in tensors]
             self._buffer = self.op("backend_alloc_ctx_tensors_from_buft", self._call(memory))
         for target, tensor in zip(self.weights, tensors, strict=True):
-            if not self._store(target, tensor, repack):
+            if in_place:
+                _TensorHead.from_address(target.value or 0).data = tensor.packed.ctypes.data
+            elif not self._store(target, tensor, repack):
                 self.close()
                 raise NotImplementedError("the peer does not repack these weights on this CPU")
 

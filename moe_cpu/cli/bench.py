@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import math
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -15,7 +16,7 @@ from tqdm import tqdm
 
 from moe_cpu import synthetic
 from moe_cpu.arrays import Floats, Ids
-from moe_cpu.bench import ggml
+from moe_cpu.bench import cold, ggml
 from moe_cpu.bench.plot import plot_times
 from moe_cpu.bench.race import PEERS, UNCACHED_BYTES, Runner, in_turn, peers, race, roof
 from moe_cpu.cli.common import (
@@ -30,6 +31,7 @@ from moe_cpu.cli.common import (
 from moe_cpu.cli.info import machine
 from moe_cpu.engine import ExpertPool
 from moe_cpu.engine.settings import MAX_NT_GUARD
+from moe_cpu.files.contents import Contents
 from moe_cpu.files.target import check_target
 from moe_cpu.kernels import available_isas
 from moe_cpu.layers.experts import Experts
@@ -37,6 +39,7 @@ from moe_cpu.models.model import Model
 from moe_cpu.threads.cores import default_threads
 
 TOKENS_PER_EXPERT = (1, 2, 3, 4, 8, 32)
+COLD_TOKENS = (1, 8, 512)
 CLOSE = 0.97  # of the best speed
 Times = dict[str, dict[int, float]]  # seconds by runner and tokens
 
@@ -55,6 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         const=Path("moe-cpu-bench.png"),
         metavar="FILE",
         help="save a plot",
+    )
+    parser.add_argument(
+        "--cold", action="store_true", help="time experts that are not in RAM, beside the disk"
     )
     add_architecture(parser)
 
@@ -132,7 +138,30 @@ def _best_threads(seconds: dict[str, float]) -> int:
     return min(int(n) for n, time in seconds.items() if time * CLOSE <= min(seconds.values()))
 
 
+def _time_cold(arguments: argparse.Namespace) -> Report:
+    if arguments.model is None or arguments.plot:
+        raise ValueError("--cold needs a model, on the disk to be measured, and draws no plot")
+    if sys.platform != "linux":
+        raise ValueError("--cold needs Linux, to drop the model from the page cache")
+    with ExpertPool() as pool:
+        with Model(Contents(arguments.model), arguments.architecture, pool) as model:
+            model.require_layers()
+            first, shape = model.layers[min(model.layers)], layer_shape(model, min(model.layers))
+            name = repr(first.experts)
+            alike = [index for index, layer in model.layers.items() if repr(layer.experts) == name]
+        race = cold.ColdRace(model.path, arguments.architecture, pool)
+        timings = {
+            tokens: race.run(alike, shape, tokens, arguments.rounds)
+            for tokens in tqdm(COLD_TOKENS, desc="bench", leave=False)
+        }
+    by_tokens = {n: {name: t._asdict() for name, t in row.items()} for n, row in timings.items()}
+    described = {"model": arguments.model, "experts": name, "top_k": shape.top_k}
+    return machine(pool) | described | {"cold_by_tokens": by_tokens}
+
+
 def execute(arguments: argparse.Namespace) -> Report:
+    if arguments.cold:
+        return _time_cold(arguments)
     if arguments.plot:
         require_extra("plot", "matplotlib")
     stand_in = synthetic.SHAPES["flash-next"]
@@ -182,10 +211,26 @@ def _rows(times: Times, isa: str) -> Iterator[list[object]]:
         yield ["times llama.cpp", *(f"{fastest(PEERS, n) / time:.2f}" for n, time in ours.items())]
 
 
+def _cold_rows(by_tokens: dict[int, Report]) -> Iterator[list[object]]:
+    yield ["", *by_tokens]
+    for name in by_tokens[1]:
+        cells = (row[name] for row in by_tokens.values())
+        yield [name, *(f"{1e3 * c['seconds']:.1f} / {c['bytes_ratio']:.2f}x" for c in cells)]
+    ratios = (
+        row[cold.STREAMED]["seconds"] / max(row[name]["seconds"] for name in (cold.ROOF, cold.WARM))
+        for row in by_tokens.values()
+    )
+    yield ["streamed / slower of disk and warm", *(f"{ratio:.2f}" for ratio in ratios)]
+
+
 def lines(report: Report) -> Iterator[str]:
     yield f"{report['cpu']}, {report['threads']} threads"
     yield f"{report['model'] or 'Synthetic weights'}: {report['experts']}, top {report['top_k']}"
     yield ""
+    if "cold_by_tokens" in report:
+        yield "Milliseconds per cold layer / bytes read over bytes needed, by tokens:"
+        yield from table(list(_cold_rows(report["cold_by_tokens"])))
+        return
     yield "Milliseconds per layer, by tokens per expert:"
     yield from table(list(_rows(report["seconds_by_tokens_per_expert"], report["isa"])))
     if not ggml.is_installed():

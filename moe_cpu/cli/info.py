@@ -12,7 +12,8 @@ from moe_cpu.engine import ExpertPool
 from moe_cpu.errors import ModelError
 from moe_cpu.files.contents import Contents
 from moe_cpu.kernels import available_isas
-from moe_cpu.models.footprint import container_memory, footprint, physical_memory
+from moe_cpu.models.budget import container_memory, physical_memory
+from moe_cpu.models.footprint import footprint
 from moe_cpu.models.model import Model
 
 

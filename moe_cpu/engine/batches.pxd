@@ -48,6 +48,10 @@ ctypedef struct Batches:
     int count
     Slot* slots
     size_t most_slots  # that the window's size allows
+    # Those that the running step computes: all of them, unless they are streamed. See fetch.pxd.
+    Batches* wave
+    bint is_first  # of a wave: none of its step came before it
+    void* fetch
 
 # A thread's way through the rows that it has claimed.
 ctypedef struct Claim:
@@ -71,6 +75,10 @@ cdef bint next_rows(Claim* claim) noexcept nogil
 
 cdef inline Batches* batches_in(const Run* run, int buffer) noexcept nogil:
     return <Batches*>run.buffers[buffer].data
+
+
+cdef inline const Batches* wave_in(const Run* run, int buffer) noexcept nogil:
+    return batches_in(run, buffer).wave
 
 
 cdef inline size_t slot_count(const Run* run, const ExpertSet* experts) noexcept nogil:

@@ -13,6 +13,7 @@ from moe_cpu.engine.plan cimport *
 from moe_cpu.engine.runner cimport *
 from moe_cpu.engine.steps.combine cimport add_combine
 from moe_cpu.engine.steps.down cimport add_down_and_sum
+from moe_cpu.engine.steps.fetch cimport add_fetch
 from moe_cpu.engine.steps.gate_up cimport add_gate_up
 from moe_cpu.engine.steps.group cimport Grouping, add_group
 from moe_cpu.engine.steps.normalize cimport add_normalize
@@ -41,5 +42,6 @@ cdef inline void add_experts(Plan* plan, int x, ExpertSet* sets, int count, int 
     for index in range(count):
         prepare_for_experts(plan, x, sets + index)
     cdef const Grouping* grouping = add_group(plan, sets, count)
+    add_fetch(plan, grouping, x)
     add_gate_up(plan, grouping)
     add_down_and_sum(plan, grouping, out)

@@ -2,6 +2,7 @@
 # on its stack. Each kind of step has a module in steps/ with a function that adds it to a plan.
 from libc.stdint cimport int64_t, uint8_t, uint64_t
 
+from moe_cpu.engine.layer_stats cimport StatsByLayer
 from moe_cpu.engine.scratch cimport Scratch
 from moe_cpu.kernels.interface cimport PATH_COUNT, Format, Kernels
 
@@ -16,6 +17,7 @@ cpdef enum StepName:
     SUM
     READ
     NORMALIZE
+    FETCH
 
 cdef enum:
     STEP_NAMES = 16  # room for that table
@@ -33,6 +35,7 @@ cdef enum Status:
     NO_MEMORY
     BAD_EXPERT_ID
     CANCELLED
+    READ_FAILED
 
 # A weight matrix, or one for each expert: scale * (weights @ x) + bias.
 ctypedef struct Matrix:
@@ -71,6 +74,11 @@ ctypedef struct Stats:
     int64_t units[STEP_NAMES]  # of the latest window, as is least_claim
     int64_t least_claim[STEP_NAMES]
 
+# Something that a step wants done when its window ends, however it ends.
+ctypedef struct Cleanup:
+    void (*run)(Cleanup*) noexcept nogil
+    Cleanup* next
+
 # What a step sees of the window that is running.
 ctypedef struct Run:
     const Kernels* kernels
@@ -86,6 +94,9 @@ ctypedef struct Run:
     Status status
     Stats* stats
     int64_t* expert_tokens
+    StatsByLayer* stats_by_layer
+    bint repeats_step  # set by a step's `begin`: after this work, the step is to begin again
+    Cleanup* cleanups
 
 # A step's work in one window: `items` that cost `item_units` each.
 ctypedef struct Work:

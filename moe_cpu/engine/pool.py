@@ -170,6 +170,7 @@ def _stats(scheduler: Scheduler, settings: Settings, reset: bool = False) -> dic
         "seconds": {s: ns / 1e9 for s, ns in zip(STEP_KEYS, counts["nanoseconds"], strict=False)},
         "rows": dict(zip(PATH_KEYS, counts["rows"], strict=True)),
         "tokens_per_expert": counts["expert_tokens"],
+        "layers": counts["layers"],
     }
 
 

@@ -2,6 +2,7 @@
 from cpython.pythread cimport PyThread_type_lock
 from libc.stdint cimport int64_t
 
+from moe_cpu.engine.layer_stats cimport StatsByLayer
 from moe_cpu.engine.plan cimport MAX_ARGUMENTS, Buffer, Plan, Stats, Status
 from moe_cpu.engine.scratch cimport Scratch
 from moe_cpu.kernels.interface cimport Kernels
@@ -21,6 +22,7 @@ ctypedef struct Engine:
     PyThread_type_lock lock  # its holder may run windows, and use the rest
     Scratch scratch
     Stats stats
+    StatsByLayer stats_by_layer
     int64_t* expert_tokens
     int counted_experts
 

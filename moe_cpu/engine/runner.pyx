@@ -5,10 +5,12 @@ from libc.stdlib cimport calloc, free, realloc
 from libc.string cimport memcpy, memset
 
 from moe_cpu.arrays.float_mode cimport enter_default_mode, fenv_t, fesetenv
+from moe_cpu.engine.layer_stats cimport clear_layers
 from moe_cpu.engine.plan cimport *
 from moe_cpu.engine.scratch cimport grow, release, take
 from moe_cpu.kernels.interface cimport ceil_div
 from moe_cpu.threads.team cimport free_lock, new_lock, parallel_for, shared_load
+from moe_cpu.weights.faults cimport begin_reading, end_reading
 
 # Steps that do not depend on each other, with their units numbered one after another.
 ctypedef struct Stage:
@@ -36,6 +38,7 @@ cdef void free_engine(Engine* engine) noexcept nogil:
     if engine:
         free_lock(engine.lock)
         release(&engine.scratch)
+        clear_layers(&engine.stats_by_layer)
         free(engine.expert_tokens)
         free(engine)
 
@@ -92,8 +95,8 @@ cdef void begin_stage(Stage* stage, Run* run, const Step* steps, int count) noex
     cdef const Step* step
     cdef Work work
     stage.run, stage.steps = run, steps
-    stage.step_count = stage.units = stage.least_claim = 0
-    while stage.step_count < count:
+    stage.step_count = stage.units = stage.least_claim = run.repeats_step = 0
+    while stage.step_count < count and not run.repeats_step:
         step = steps + stage.step_count
         if step.reads & writes or step.writes & (reads | writes):
             return
@@ -124,7 +127,7 @@ cdef void run_steps(Window* window, Run* run, Team* team) noexcept nogil:
             add_time(&stage, run, stage.steps)
             name = stage.steps.kind.name
             run.stats.units[name], run.stats.least_claim[name] = stage.units, stage.least_claim
-        done += stage.step_count
+        done += stage.step_count - run.repeats_step
 
 
 cdef Status run_window(Engine* engine, Window* window, Team* team) noexcept nogil:
@@ -144,10 +147,16 @@ cdef Status run_window(Engine* engine, Window* window, Team* team) noexcept nogi
         if not grow(&engine.scratch):
             return NO_MEMORY
     run.status, run.stats, run.expert_tokens = SUCCEEDED, &engine.stats, engine.expert_tokens
+    run.stats_by_layer, run.cleanups = &engine.stats_by_layer, NULL
     engine.stats.windows += 1
     engine.stats.tokens += window.tokens
     enter_default_mode(&callers)
+    begin_reading()
     run_steps(window, &run, team)
+    end_reading()
+    while run.cleanups:
+        run.cleanups.run(run.cleanups)
+        run.cleanups = run.cleanups.next
     fesetenv(&callers)
     return run.status
 

@@ -12,14 +12,16 @@ from cpython.pythread cimport (
 )
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t
-from libc.string cimport memcpy, memset
+from libc.string cimport memset
 
 from moe_cpu.engine.builder cimport PlanBuilder
 from moe_cpu.engine.interface cimport *
+from moe_cpu.engine.layer_stats cimport clear_layers, report_layers
 from moe_cpu.engine.queue cimport *
 from moe_cpu.kernels.tables cimport kernel_table
 
 from moe_cpu.engine import plan as plan_module
+from moe_cpu.engine.streaming.readers import latest_failure
 
 
 cdef extern from "pythread.h" nogil:
@@ -37,6 +39,8 @@ cdef int check(Status status) except -1:
         raise MemoryError("the pool could not allocate its scratch memory for this window")
     if status == BAD_EXPERT_ID:
         raise ValueError("an expert id is out of range")
+    if status == READ_FAILED:
+        raise latest_failure()
     if status != SUCCEEDED:
         raise ValueError("the layer has more steps or buffers than a plan can hold")
     return 0
@@ -56,7 +60,18 @@ cdef int fill_window(Window* window, PlanBuilder plan, int tokens, int top_k, ar
 
 
 cdef inline list hold_files(PlanBuilder plan):
-    return [watch.checked_mapping() for watch in plan.watches]
+    """Keeps them mapped, and their experts' cache alive."""
+    cdef list held = []
+    for watch in plan.watches:
+        mapping = watch.checked_mapping()
+        held.append((mapping, mapping.attachment))
+    return held
+
+
+cdef inline check_files(PlanBuilder plan):
+    """A file that changed or failed during the work has spoilt its result."""
+    for watch in plan.watches:
+        watch.check_unchanged()
 
 
 @cython.final
@@ -92,9 +107,8 @@ cdef class QueuedJob:
     def check(self):
         """Once it has finished: lets go of its arrays, and raises if it failed."""
         self.owners = None
+        check_files(self.plan)
         check(self.job.status)
-        for watch in self.plan.watches:
-            watch.check_unchanged()
 
 
 @cython.final
@@ -166,6 +180,7 @@ cdef class Scheduler:
         with nogil:
             status = self.run_in_turn(&window, openmp)
         del mappings
+        check_files(plan)
         check(status)
 
     def enqueue(self, QueuedJob job not None):
@@ -222,18 +237,19 @@ cdef class Scheduler:
         return finished
 
     def stats(self, bint reset=False):
-        cdef Stats stats
-        cdef bytearray counts = bytearray(8 * self.engine.counted_experts)
-        cdef char* copy = counts
-        cdef size_t size = len(counts)
+        cdef Engine* engine = self.engine
+        cdef int expert
         with nogil:
-            PyThread_acquire_lock(self.engine.lock, WAIT_LOCK)
-            stats = self.engine.stats
-            if size:
-                memcpy(copy, self.engine.expert_tokens, size)
+            PyThread_acquire_lock(engine.lock, WAIT_LOCK)
+        try:
+            counts = [engine.expert_tokens[expert] for expert in range(engine.counted_experts)]
+            stats = <dict>engine.stats
+            stats |= {"expert_tokens": counts, "layers": report_layers(&engine.stats_by_layer)}
             if reset:
-                memset(&self.engine.stats, 0, sizeof(Stats))
-                if size:
-                    memset(self.engine.expert_tokens, 0, size)
-            PyThread_release_lock(self.engine.lock)
-        return {**<dict>stats, "expert_tokens": memoryview(counts).cast("q").tolist()}
+                memset(&engine.stats, 0, sizeof(Stats))
+                clear_layers(&engine.stats_by_layer)
+                for expert in range(engine.counted_experts):
+                    engine.expert_tokens[expert] = 0
+            return stats
+        finally:
+            PyThread_release_lock(engine.lock)

@@ -1,11 +1,7 @@
-"""How much memory a model takes and a token reads, and how much there is."""
+"""How much memory a model takes and a token reads."""
 
-import os
 import sys
-from pathlib import Path, PurePosixPath
 from typing import NamedTuple
-
-lazy import psutil
 
 from moe_cpu.files.contents import Contents
 from moe_cpu.models import roles
@@ -77,24 +73,3 @@ def footprint(contents: Contents) -> Footprint | None:
         sum(block.read_by_moe_layers for block in run),
         sum(read.values()) + sum(block.read_by_the_rest for block in run),
     )
-
-
-def physical_memory() -> int:
-    if sys.platform == "linux":
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    else:
-        return psutil.virtual_memory().total
-
-
-def container_memory(root: Path = Path("/")) -> int | None:
-    """The lowest limit among this process's cgroups and their parents, if there is one."""
-    limits, listing = [], root / "proc/self/cgroup"
-    for line in listing.read_text().splitlines() if listing.exists() else ():
-        _, controllers, name = line.split(":", 2)
-        group = PurePosixPath(name.lstrip("/"))
-        names = ["memory.limit_in_bytes"] if controllers else ["memory.max", "memory.high"]
-        for ancestor in (group, *group.parents):
-            for file in (root / "sys/fs/cgroup" / controllers / ancestor / n for n in names):
-                if os.access(file, os.R_OK) and (text := file.read_text().strip()).isdigit():
-                    limits.append(int(text))
-    return min(limits, default=None)

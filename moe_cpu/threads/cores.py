@@ -2,38 +2,18 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterable
+from pathlib import Path
 
 from moe_cpu.threads import openmp
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
+from moe_cpu.threads.cgroups import cpu_quotas, read_or_empty
 
 
 def physical_cores(cpus: Iterable[int], root: Path) -> int:
     """Of these logical CPUs. SMT siblings count once, and efficiency cores count in full."""
     folder = root / "sys/devices/system/cpu"
-    return len({_read(folder / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
-
-
-def cpu_quotas(root: Path) -> Iterator[float]:
-    """The limits, in CPUs, of this process's cgroups and all their parents."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, name = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = PurePosixPath(name.lstrip("/"))
-        for ancestor in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / controllers / ancestor
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            fields = " ".join(_read(folder / file) for file in files).split()
-            if len(fields) == 2 and fields[0].isdigit():
-                yield int(fields[0]) / int(fields[1])
+    siblings = "cpu{}/topology/thread_siblings_list"
+    return len({read_or_empty(folder / siblings.format(cpu)) or cpu for cpu in cpus})
 
 
 def process_cpus() -> set[int]:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moe_cpu.errors import ModelError
+from moe_cpu.weights.faults import FaultGuard
 from moe_cpu.weights.watch import FileWatch
 
 type Stamp = tuple[int, int]  # a file's size, and the time of its last change
@@ -22,6 +23,8 @@ class MappedFile(mmap.mmap):
     status: os.stat_result  # when it was mapped
     absolute_path: Path
     watch: FileWatch
+    guard: FaultGuard
+    attachment: object = None  # ties these addresses to the model's cache of experts
 
     @property
     def stamp(self) -> Stamp:
@@ -32,7 +35,7 @@ class MappedFile(mmap.mmap):
         return os.fstat(self.watch.descriptor).st_size if self.watch.descriptor >= 0 else 0
 
     def offset_of(self, array: NDArray[Any]) -> int:
-        return int(array.ctypes.data - np.frombuffer(self, np.uint8).ctypes.data)
+        return int(array.ctypes.data - self.guard.address)
 
 
 _reopened: weakref.WeakValueDictionary[tuple[Path, Stamp], MappedFile] = (
@@ -45,6 +48,7 @@ def map_file(file: IO[bytes]) -> MappedFile:
     data = MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ, **options)
     path = Path(str(file.name))
     data.status, data.absolute_path = os.fstat(file.fileno()), path.absolute()
+    data.guard = FaultGuard(data)
     data.watch = FileWatch(path, file.fileno(), data)
     return data
 

@@ -13,6 +13,7 @@ from moe_cpu.arrays.float_mode import in_default_mode
 from moe_cpu.errors import ModelError
 from moe_cpu.kernels import supported_types
 from moe_cpu.kernels.tables import dequantize
+from moe_cpu.weights.faults import Reading
 from moe_cpu.weights.formats import FORMATS
 from moe_cpu.weights.mapping import MappedFile, Stamp, buffer_of, map_again
 from moe_cpu.weights.rotation import Rotation
@@ -114,7 +115,8 @@ class Tensor:
 
     def dequantize(self) -> Floats:
         values = np.empty(self.shape, np.float32)
-        dequantize(self.matrices(), self.type, self.shape[-1], values)
+        with Reading(self.watch):
+            dequantize(self.matrices(), self.type, self.shape[-1], values)
         if self.rotation:
             in_default_mode(self.rotation.unfold, values)
         return values

@@ -4,6 +4,8 @@ from libc.stdint cimport int64_t
 from posix.stat cimport fstat, struct_stat
 from posix.unistd cimport close
 
+from moe_cpu.weights.faults cimport Damage
+
 import os
 import weakref
 
@@ -37,6 +39,7 @@ cdef class FileWatch:
     cdef readonly int descriptor  # -1 once closed
     cdef readonly object tensors  # that lie in the file
     cdef object mapping
+    cdef Damage damage
     cdef int64_t size, time
 
     def __cinit__(self, path, int descriptor, mapping):
@@ -44,22 +47,28 @@ cdef class FileWatch:
         self.path, self.descriptor = path, os.dup(descriptor)
         self.size, self.time = size_and_time(descriptor)
         self.tensors, self.mapping = weakref.WeakSet(), weakref.ref(mapping)
+        self.damage = mapping.guard.damage
 
     def __dealloc__(self):
         if self.descriptor >= 0:
             close(self.descriptor)
 
     cpdef check_unchanged(self):
-        """Raises ModelError if the file is open, and its size or time has changed."""
-        cdef int64_t size, time
-        if self.descriptor < 0:
-            return
-        size, time = size_and_time(self.descriptor)
+        """Raises ModelError if the file is open and has changed, or if a page of it was lost."""
+        cdef int64_t size = self.size, time = self.time
+        if self.descriptor >= 0:
+            size, time = size_and_time(self.descriptor)
         if size != self.size or time != self.time:
             raise ModelError(
                 self.path,
                 "the file has changed since it was loaded" if size >= 0 else "the file is lost",
                 "Load it again. To update a model that is in use, rename a new file over it",
+            )
+        if self.damage.has_occurred():
+            raise ModelError(
+                self.path,
+                "a part of the file could not be read, as it was cut off or its disk failed",
+                "Check the disk and the file, and load the model again",
             )
 
     def checked_mapping(self):

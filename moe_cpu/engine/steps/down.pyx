@@ -12,6 +12,7 @@ from moe_cpu.engine.batches cimport *
 from moe_cpu.engine.plan cimport *
 from moe_cpu.engine.products cimport *
 from moe_cpu.engine.scratch cimport Scratch, take
+from moe_cpu.engine.steps.fetch cimport next_wave
 from moe_cpu.engine.steps.gate_up cimport activation_words
 from moe_cpu.engine.steps.normalize cimport normalize
 
@@ -93,7 +94,7 @@ cdef Ahead after_batch(
     const Down* step, const Run* run, const Batch* batch, int column, int count, Region* regions
 ) noexcept nogil:
     """What to prefetch: the output that a batch is added to, and what the next batch reads."""
-    cdef const Batches* batches = batches_in(run, step.grouping.batches)
+    cdef const Batches* batches = wave_in(run, step.grouping.batches)
     cdef const Batch* following = batch + 1
     cdef int t
     for t in range(batch.tokens):
@@ -109,14 +110,15 @@ cdef Ahead after_batch(
 cdef void project_and_add_columns(
     const Down* step, const Run* run, int column, int end_column, float* scratch
 ) noexcept nogil:
-    cdef const Batches* batches = batches_in(run, step.grouping.batches)
+    cdef const Batches* batches = wave_in(run, step.grouping.batches)
     cdef const Batch* batch
     cdef Region regions[MAX_BATCH + 1]
     cdef Ahead ahead
     cdef int index, count
     while column < end_column:
         count = min(end_column - column, 2 * rows_per_pass(MAX_BATCH))
-        clear_columns(step, run, column, count)
+        if batches.is_first:
+            clear_columns(step, run, column, count)
         for index in range(batches.count):
             batch = batches.items + index
             ahead = after_batch(step, run, batch, column, count, regions)
@@ -127,8 +129,10 @@ cdef void project_and_add_columns(
 
 cdef Work begin_down(const void* operands, Run* run) noexcept nogil:
     cdef const Down* step = <Down*>operands
-    cdef Work rows = share_rows(run, batches_in(run, step.grouping.batches), DOWN_PART)
-    if is_short(step, run):
+    cdef Batches* batches = batches_in(run, step.grouping.batches)
+    cdef Batches* wave = next_wave(run, batches, DOWN_PART, not is_short(step, run))
+    cdef Work rows = share_rows(run, wave, DOWN_PART)
+    if is_short(step, run) or not (wave.count or wave.is_first):
         return rows
     # Every claim reads all the activations, so claims are few.
     return Work(ceil_div(step.hidden, ROW_BLOCK), 1, step.hidden // (4 * ROW_BLOCK * run.threads))
@@ -144,7 +148,7 @@ cdef void compute_down(
             worker_scratch(run, worker),
         )
         return
-    cdef Claim claim = claim_rows(batches_in(run, step.grouping.batches), DOWN_PART, begin, end)
+    cdef Claim claim = claim_rows(wave_in(run, step.grouping.batches), DOWN_PART, begin, end)
     while next_rows(&claim):
         project_activations(
             run, claim.batch, claim.row, claim.count,

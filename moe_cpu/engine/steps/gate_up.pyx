@@ -10,6 +10,7 @@ from moe_cpu.engine.batches cimport *
 from moe_cpu.engine.plan cimport *
 from moe_cpu.engine.products cimport *
 from moe_cpu.engine.scratch cimport Scratch, take
+from moe_cpu.engine.steps.fetch cimport next_wave
 from moe_cpu.weights.hadamard cimport rotate
 
 cdef enum:
@@ -55,7 +56,7 @@ cdef Work begin(const void* operands, Run* run) noexcept nogil:
     for index in range(batches.count):
         batches.items[index].activations = activations
         activations += batches.items[index].tokens * slot_words(batches.items[index].experts)
-    return share_rows(run, batches, UP_PART)
+    return share_rows(run, next_wave(run, batches, UP_PART, False), UP_PART)
 
 
 cdef void project_slots(
@@ -81,7 +82,7 @@ cdef void compute(
     const void* operands, const Run* run, int64_t begin, int64_t end, int worker
 ) noexcept nogil:
     cdef const GateUp* step = <GateUp*>operands
-    cdef Claim claim = claim_rows(batches_in(run, step.grouping.batches), UP_PART, begin, end)
+    cdef Claim claim = claim_rows(wave_in(run, step.grouping.batches), UP_PART, begin, end)
     cdef const Batch* batch
     cdef const Matrix* down
     cdef float* up = worker_scratch(run, worker)

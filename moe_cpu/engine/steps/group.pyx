@@ -25,14 +25,21 @@ cdef size_t most_slots(const Grouping* step, const Run* run) noexcept nogil:
     return slots
 
 
+cdef size_t most_batches(const Grouping* step, const Run* run) noexcept nogil:
+    cdef size_t batches = most_slots(step, run) // MAX_BATCH
+    cdef int index
+    for index in range(step.set_count):
+        batches += min(slot_count(run, &step.sets[index]), expert_count(&step.sets[index]))
+    return batches
+
+
 cdef void reserve(const void* operands, Run* run, Scratch* scratch) noexcept nogil:
     """The buffer is a Batches, then its slots, then its items."""
     cdef const Grouping* step = <Grouping*>operands
-    cdef size_t experts, slots = most_slots(step, run), batches = slots // MAX_BATCH
+    cdef size_t experts, slots = most_slots(step, run), batches = most_batches(step, run)
     cdef int index
     for index in range(step.set_count):
         experts = expert_count(&step.sets[index])
-        batches += min(slot_count(run, &step.sets[index]), experts)
         run.worker_floats = max(run.worker_floats, experts + 2 * <size_t>ceil_div(experts, 64))
     run.buffers[step.batches].data = <char*>take(
         scratch, sizeof(Batches) + (slots + 1) * sizeof(Slot) + batches * sizeof(Batch)
@@ -113,7 +120,8 @@ cdef Work begin(const void* operands, Run* run) noexcept nogil:
     cdef size_t most = most_slots(step, run)
     cdef Slot* slots = <Slot*>(batches + 1)
     cdef int index, token
-    batches[0] = Batches(<Batch*>(slots + most + most % 2), 0, slots, most)  # aligned for pointers
+    cdef Batch* items = <Batch*>(slots + most + most % 2)  # aligned for pointers
+    batches[0] = Batches(items, 0, slots, most, batches, True, NULL)
     for index in range(step.set_count):
         experts = &step.sets[index]
         if experts.ids != NO_BUFFER:

@@ -6,6 +6,7 @@ from moe_cpu.engine.batches cimport *
 from moe_cpu.engine.plan cimport *
 from moe_cpu.engine.products cimport *
 from moe_cpu.engine.scratch cimport Scratch
+from moe_cpu.engine.steps.fetch cimport add_fetch, next_wave
 from moe_cpu.engine.steps.group cimport Grouping, add_group
 from moe_cpu.engine.steps.prepare cimport add_prepare
 
@@ -21,14 +22,15 @@ cdef void reserve(const void* operands, Run* run, Scratch* scratch) noexcept nog
 
 
 cdef Work begin(const void* operands, Run* run) noexcept nogil:
-    return share_rows(run, batches_in(run, (<ProjectByExpert*>operands).batches), UP_PART)
+    cdef Batches* batches = batches_in(run, (<ProjectByExpert*>operands).batches)
+    return share_rows(run, next_wave(run, batches, UP_PART, False), UP_PART)
 
 
 cdef void compute(
     const void* operands, const Run* run, int64_t begin, int64_t end, int worker
 ) noexcept nogil:
     cdef const ProjectByExpert* step = <ProjectByExpert*>operands
-    cdef Claim claim = claim_rows(batches_in(run, step.batches), UP_PART, begin, end)
+    cdef Claim claim = claim_rows(wave_in(run, step.batches), UP_PART, begin, end)
     cdef float* products = worker_scratch(run, worker)
     cdef const uint32_t* x[MAX_BATCH]
     cdef const Slot* slots
@@ -63,6 +65,7 @@ cdef void add_project_by_expert(
     cdef const Grouping* grouping = add_group(plan, &experts, 1)
     if grouping == NULL:
         return
+    add_fetch(plan, grouping, x if rows == 1 else NO_BUFFER)
     cdef ProjectByExpert step = ProjectByExpert(grouping.batches, prepared, rows, out)
     add_step(
         plan, &KIND, &step, sizeof(step),

@@ -1,0 +1,3 @@
+from moe_cpu.errors import ModelError
+
+def latest_failure() -> ModelError: ...
