@@ -70,7 +70,7 @@ def perplexity(model):
         return float(model(ids, labels=ids).loss.exp())
 
 
-def windows(count=4, length=256):
+def windows(count=8, length=256):
     """Token ids of English prose that every Python has: its own reference manual."""
     from pydoc_data.topics import topics
 
@@ -78,4 +78,5 @@ def windows(count=4, length=256):
 
     text = " ".join(topics["objects"].split() + topics["execmodel"].split())
     ids = transformers.AutoTokenizer.from_pretrained(NAME)(text).input_ids
+    assert len(ids) >= count * length
     return [ids[start : start + length] for start in range(0, count * length, length)]
