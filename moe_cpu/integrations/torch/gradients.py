@@ -37,7 +37,7 @@ def check_differentiable(layer: MoeLayer | Experts | Projection) -> None:
 
 def transposed_floats(weight: Tensor) -> Tensor:
     rows, width = weight.shape
-    if getattr(weight, "rotation", None):
+    if weight.rotation:  # which is undone along whole rows
         return Tensor(np.ascontiguousarray(weight.dequantize().T), "F32", (width, rows))
     # An odd number of whole lines apart, the columns do not evict each other from the cache.
     stride = _LINE * (-(-rows // _LINE) | 1)
