@@ -26,8 +26,13 @@ if os.name == "nt":
     FLAGS += ["-Wa,-muse-unaligned-vector-move"]  # MinGW does not align vectors on the stack
 # A decoder's loops must unroll, or its shifts and indices do not become constants.
 UNROLL_FLAGS = {
-    "gcc": ["--param=max-completely-peeled-insns=2000", "--param=max-completely-peel-times=32"],
-    "clang": ["-mllvm", "-unroll-threshold=2000"],
+    "gcc": [
+        "--param=max-completely-peeled-insns=8000",
+        "--param=max-completely-peel-times=32",
+        "--param=max-peel-branches=200",
+        "-fno-inline-functions-called-once",  # or it joins kernels into one that compiles slowly
+    ],
+    "clang": ["-mllvm", "-unroll-threshold=8000"],
 }
 DIRECTIVES = {
     "language_level": 3,

@@ -33,7 +33,7 @@ def whole_numbers(rng, count, width):
     return x
 
 
-def check_everywhere(tensor, x, pools, counts=(1, 2, 3, 4, 7)):
+def check_everywhere(tensor, x, pools, counts=(1, 2, 3, 4, 5, 8)):
     y = matmul(tensor, x)
     weights, inputs = reference.dequantize(tensor), as_multiplied(x, tensor.type)
     bound = 1e-5 * np.abs(inputs).sum(axis=1, keepdims=True) * np.abs(weights).max(axis=1)
@@ -74,12 +74,12 @@ def test_ragged_shapes_are_accurate_with_the_same_bits_everywhere(type_name, poo
 def test_each_kernel_path_really_runs(type_name, pools):
     tensor = random_tensor(type_name, (40, 256))
     expected = {
-        2: ["one_token", "two_tokens", "tile", "tile"],
-        0: ["tile"] * 4,
-        8: ["one_token", "two_tokens", "one_token two_tokens", "two_tokens"],
+        2: ["one_token", "two_tokens", "register_tile", "tile"],
+        0: ["tile", "tile", "register_tile", "tile"],
+        8: ["one_token", "two_tokens", "one_token two_tokens", "tile"],
     }
     for pool in pools:
-        for count, paths in enumerate(expected[pool.nt_guard], 1):
+        for count, paths in zip((1, 2, 3, 9), expected[pool.nt_guard], strict=True):
             pool.stats(reset=True)
             matmul(tensor, tokens(count, 256), pool=pool)
             stats = pool.stats()

@@ -109,8 +109,7 @@ def test_stats_count_what_ran():
         experts = Experts(*expert_tensors(), pool=pool)
         experts(tokens(4), [[0, 5], [5, 2], [5, 2], [5, -1]], np.ones((4, 2)))
         stats = pool.stats(reset=True)
-        held = 256 * (pool.isa == "avx512")
-        four_tokens = {"register_tile": held, "tile": 256 - held}
+        four_tokens = {"register_tile": 256, "tile": 0}
         assert stats["tokens_per_expert"] == [1, 0, 2, 0, 0, 4, 0, 0]
         assert stats["rows"] == {"one_token": 256, "two_tokens": 256} | four_tokens
         assert (stats["windows"], stats["tokens"], stats["bytes_read"]) == (

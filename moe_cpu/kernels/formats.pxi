@@ -6,13 +6,6 @@ cdef dict KERNEL_ADDRESSES = {}
 cdef void register(str name, Kernel kernel):
     KERNEL_ADDRESSES[name] = <size_t>kernel
 
-cdef inline void run_compact(const Call* call, Decoder decode, Coding coding) noexcept nogil:
-    """As run_format, in half the build time: its kernels test `linear` as they run."""
-    if call.operation == DESCRIBE:
-        (<Coding*>call.out)[0] = coding
-    else:
-        run_operation(call, decode, coding, call.linear)
-
 cdef void F32(const Call* call) noexcept nogil:
     run_format(call, decode_f32, Coding(16, 64, 8, 0, 0, False, NATURAL, 0))
 register("F32", F32)
@@ -130,69 +123,69 @@ cdef void IQ3_S(const Call* call) noexcept nogil:
 register("IQ3_S", IQ3_S)
 
 cdef void F8_E4M3(const Call* call) noexcept nogil:
-    run_compact(call, decode_f8_e4m3, Coding(32, 32, 8, 0, 0, False, NATURAL, 0))
+    run_format(call, decode_f8_e4m3, Coding(32, 32, 8, 0, 0, False, NATURAL, 0))
 register("F8_E4M3", F8_E4M3)
 
 cdef void Q6_0(const Call* call) noexcept nogil:
-    run_compact(call, decode_q6_0, Coding(32, 26, 32, 32, 63, False, NATURAL, 0))
+    run_format(call, decode_q6_0, Coding(32, 26, 32, 32, 63, False, NATURAL, 0))
 register("Q6_0", Q6_0)
 
 cdef void IQ2_K(const Call* call) noexcept nogil:
-    run_compact(call, decode_iq2_k, Coding(256, 76, 16, 31, 53, False, NATURAL, 0))
+    run_format(call, decode_iq2_k, Coding(256, 76, 16, 31, 53, False, NATURAL, 0))
 register("IQ2_K", IQ2_K)
 
 cdef void IQ3_K(const Call* call) noexcept nogil:
-    run_compact(call, decode_iq3_k, Coding(256, 110, 16, 63, 114, False, NATURAL, 0))
+    run_format(call, decode_iq3_k, Coding(256, 110, 16, 63, 114, False, NATURAL, 0))
 register("IQ3_K", IQ3_K)
 
 cdef void IQ4_K(const Call* call) noexcept nogil:
-    run_compact(call, decode_iq4_k, Coding(256, 144, 16, 128, 255, False, NATURAL, 0))
+    run_format(call, decode_iq4_k, Coding(256, 144, 16, 128, 255, False, NATURAL, 0))
 register("IQ4_K", IQ4_K)
 
 cdef void IQ5_K(const Call* call) noexcept nogil:
-    run_compact(call, decode_iq5_k, Coding(256, 176, 16, 128, 255, False, NATURAL, 0))
+    run_format(call, decode_iq5_k, Coding(256, 176, 16, 128, 255, False, NATURAL, 0))
 register("IQ5_K", IQ5_K)
 
 cdef void IQ6_K(const Call* call) noexcept nogil:
-    run_compact(call, decode_iq6_k, Coding(256, 212, 16, 128, 255, False, NATURAL, 0))
+    run_format(call, decode_iq6_k, Coding(256, 212, 16, 128, 255, False, NATURAL, 0))
 register("IQ6_K", IQ6_K)
 
 cdef void IQ2_KS(const Call* call) noexcept nogil:
-    run_compact(call, decode_iq2_ks, Coding(256, 70, 32, 31, 53, False, NATURAL, 2))
+    run_format(call, decode_iq2_ks, Coding(256, 70, 32, 31, 53, False, NATURAL, 2))
 register("IQ2_KS", IQ2_KS)
 
 cdef void IQ3_KS(const Call* call) noexcept nogil:
-    run_compact(call, decode_iq3_ks, Coding(256, 102, 32, 63, 114, False, NATURAL, 2))
+    run_format(call, decode_iq3_ks, Coding(256, 102, 32, 63, 114, False, NATURAL, 2))
 register("IQ3_KS", IQ3_KS)
 
 cdef void IQ4_KS(const Call* call) noexcept nogil:
-    run_compact(call, decode_iq4_ks, Coding(256, 136, 32, 128, 255, False, NATURAL, 4))
+    run_format(call, decode_iq4_ks, Coding(256, 136, 32, 128, 255, False, NATURAL, 4))
 register("IQ4_KS", IQ4_KS)
 
 cdef void IQ5_KS(const Call* call) noexcept nogil:
-    run_compact(call, decode_iq5_ks, Coding(256, 168, 32, 128, 255, False, NATURAL, 4))
+    run_format(call, decode_iq5_ks, Coding(256, 168, 32, 128, 255, False, NATURAL, 4))
 register("IQ5_KS", IQ5_KS)
 
 cdef void IQ4_KSS(const Call* call) noexcept nogil:
-    run_compact(call, decode_iq4_kss, Coding(256, 128, 32, 128, 255, False, NATURAL, 4))
+    run_format(call, decode_iq4_kss, Coding(256, 128, 32, 128, 255, False, NATURAL, 4))
 register("IQ4_KSS", IQ4_KSS)
 
 cdef void IQ2_KL(const Call* call) noexcept nogil:
-    run_compact(call, decode_iq2_kl, Coding(256, 86, 32, 63, 110, False, ALTERNATING, 2))
+    run_format(call, decode_iq2_kl, Coding(256, 86, 32, 63, 110, False, ALTERNATING, 2))
 register("IQ2_KL", IQ2_KL)
 
 cdef void IQ1_KT(const Call* call) noexcept nogil:
-    run_compact(call, decode_iq1_kt, Coding(256, 56, 32, 128, 255, False, NATURAL, 4))
+    run_format(call, decode_iq1_kt, Coding(256, 56, 32, 128, 255, False, NATURAL, 4))
 register("IQ1_KT", IQ1_KT)
 
 cdef void IQ2_KT(const Call* call) noexcept nogil:
-    run_compact(call, decode_iq2_kt, Coding(256, 68, 32, 128, 255, False, NATURAL, 4))
+    run_format(call, decode_iq2_kt, Coding(256, 68, 32, 128, 255, False, NATURAL, 4))
 register("IQ2_KT", IQ2_KT)
 
 cdef void IQ3_KT(const Call* call) noexcept nogil:
-    run_compact(call, decode_iq3_kt, Coding(256, 100, 32, 128, 255, False, NATURAL, 4))
+    run_format(call, decode_iq3_kt, Coding(256, 100, 32, 128, 255, False, NATURAL, 4))
 register("IQ3_KT", IQ3_KT)
 
 cdef void IQ4_KT(const Call* call) noexcept nogil:
-    run_compact(call, decode_iq4_kt, Coding(256, 128, 32, 128, 255, False, NATURAL, 4))
+    run_format(call, decode_iq4_kt, Coding(256, 128, 32, 128, 255, False, NATURAL, 4))
 register("IQ4_KT", IQ4_KT)

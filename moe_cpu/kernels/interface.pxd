@@ -96,7 +96,7 @@ ctypedef struct Product:
     float* out
     size_t out_stride
     Ahead ahead
-    bint linear  # prefetch one stream into L1, instead of many into L2
+    bint linear  # outside tiles, read the rows as one stream, instead of a stream for each lane
 
 cdef enum ActivationKind:
     SILU

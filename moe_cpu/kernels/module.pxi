@@ -7,6 +7,8 @@ from moe_cpu.kernels.interface cimport *
 
 include "vector.pxi"
 include "span.pxi"
+include "loading.pxi"
+include "prefetching.pxi"
 include "decoding.pxi"
 include "decoders/tables.pxi"
 include "decoders/plain.pxi"
@@ -29,6 +31,7 @@ cdef extern from *:
     void require_at_compile_time(bint condition)
 
 require_at_compile_time(TILE_TOKENS <= 6)  # the sizes that `tiles` has a branch for
+require_at_compile_time(DOT_MODES <= 6)  # likewise in multiply_slice
 require_at_compile_time(LANES <= MAX_RUN)  # store_square reads LANES rows of totals
 require_at_compile_time(<int>GROUP_ROOM % LANES == 0)  # join_lanes reads whole squares
 

@@ -33,22 +33,24 @@ cdef void quantize_groups(
 ) noexcept nogil:
     """LANES groups, one per lane, as the words of their spans."""
     cdef words v[GROUP]
-    cdef words peak = splat_word(0), rounded, packed
+    cdef words peaks[4]  # side by side, as one chain would be slow
+    cdef words rounded, packed
     cdef words sums[2]  # of the two pairs of bytes in a word
     cdef Arithmetic how = arithmetic_of(coding[0])
-    cdef int length = how.length, centre = dot_centre(coding.largest, length), span, k, b
+    cdef int length = how.length, centre = dot_centre(how.mode, coding.zero, length), k, b
     load_words(Rows(<const uint8_t*>values, 4 * GROUP), 0, GROUP, v)
     for k in range(GROUP):
-        peak = larger(peak, v[k] & 0x7FFFFFFF)
+        peaks[k % 4] = larger(peaks[k % 4] if k >= 4 else splat_word(0), v[k] & 0x7FFFFFFF)
+    cdef words peak = larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3]))
 
     # A normal float whose last two bits are clear, so that MAGIC * scale is exact.
     cdef floats scale = as_floats(
         larger(as_words(as_floats(peak) / splat(127)) & 0x7FFFFFFC, splat_word(0x00800000))
     )
     cdef floats inverse = splat(1) / scale, offset = scale * splat(-MAGIC)
-    offset += offset - offset  # infinity becomes NaN, which then reaches every output
+    scale += offset - offset  # infinity becomes NaN, which then reaches every output
 
-    for span in range(GROUP // coding.span):
+    for _ in range(1 if coding.span == GROUP else 2):
         sums[0] = sums[1] = splat_word(0)
         for k in range(length):
             packed = splat_word(0)
@@ -100,6 +102,8 @@ cdef void prepare_quantized(
         if lanes < LANES:
             memset(padded, 0, sizeof(padded))
             values = <float*>memcpy(padded, values, 4 * GROUP * lanes)
+        if left > 2 * LANES:
+            prefetch_bytes(<const uint8_t*>(values + 2 * LANES * GROUP), 4 * LANES * GROUP)
         quantize_groups(&format.coding, positions, values, fields)
         join_lanes(fields, group_words, joined)
         lane = 0

@@ -23,8 +23,8 @@ ctypedef struct Arithmetic:
 cdef inline Arithmetic arithmetic_of(Coding coding) noexcept nogil:
     if coding.largest == 0:
         return Arithmetic(coding.span, True, False, 0)
-    cdef int length = coding.span // 4
-    return Arithmetic(length, False, coding.has_minimum, dot_mode(coding.largest, length))
+    cdef int length = coding.span // 4, mode = dot_mode(coding.zero, coding.largest, length)
+    return Arithmetic(length, False, coding.has_minimum, mode)
 
 
 cdef inline int prepared_words(Arithmetic how) noexcept nogil:
@@ -59,22 +59,21 @@ cdef inline floats splat_bits(uint32_t value) noexcept nogil:
     return as_floats(splat_word(value))
 
 
-# Every product on every path is span_sums and then add_span, and each lane takes the same float
-# steps in the same order at any vector width. That is why the bits never differ.
+# Every product on every path is an exact integer sum and then add_span, in which each lane takes
+# the same float steps in the same order at any vector width. That is why the bits never differ.
 cdef inline void span_sums(
-    Arithmetic how, int fourfold, int strips, int tokens,
+    Arithmetic how, int fourfold, bint halved, int strips, int tokens,
     const words* spans, const uint32_t** x, size_t done, words* sums,
 ) noexcept nogil:
     """sums[t * strips + s] = the codes of span s times token t.
 
-    The first `fourfold` words hold four times their codes.
+    The first `fourfold` words hold four times their codes. One sum or two may be `halved`: made
+    in two halves, which hides dot4's latency.
     """
     cdef const uint32_t* token
     cdef const uint32_t* fields
     cdef words codes
     cdef words early[2]
-    # One or two sums are too few to hide dot4's latency, so each is made in two halves.
-    cdef bint halved = strips == 1 and tokens <= 2 and how.length == 8 and DOT_MODES == 1
     cdef int k, i
     for k in range(how.length):
         for i in range(tokens * strips):
@@ -101,15 +100,48 @@ cdef inline void span_sums(
                 sums[i] += early[i]
 
 
+cdef inline words add_neighbours(int mode, words first, words second) noexcept nogil:
+    return dot_add(mode, even_words(first, second), odd_words(first, second))
+
+
+cdef inline words untransposed_sum(
+    Arithmetic how, const words* codes, const uint32_t* token
+) noexcept nogil:
+    """What span_sums gives for one token, from codes as load_untransposed leaves them.
+
+    The sums are exact, so adding across lanes at the end gives the same ones.
+    """
+    cdef const uint32_t* fields = token + how.length
+    cdef words pairs[2]
+    cdef words rows[2]
+    cdef words sum, some
+    cdef int pair, row, k
+    for pair in range(2):
+        for row in range(2):
+            for k in range(0, how.length, 4):
+                some = codes[k + 2 * pair + row]
+                if dot_opposes(how.mode):
+                    some ^= repeat_four(fields + SPAN_FIELDS + k)
+                rows[row] = dot_words(how.mode, k == 0, rows[row], some, repeat_four(token + k))
+        pairs[pair] = add_neighbours(how.mode, rows[0], rows[1])
+    sum = add_neighbours(how.mode, pairs[0], pairs[1])
+    if dot_begins_at_zero(how.mode):
+        return sum
+    return dot_add(how.mode, sum, dot_begin(how.mode, fields[BIAS], fields[PAIR_BIAS]))
+
+
 cdef inline floats add_span(
     Arithmetic how, floats total, words sum, const uint32_t* fields, floats scale, floats minimum
 ) noexcept nogil:
     if how.is_float:
         return total + as_floats(sum)
-    cdef floats term = fused(
-        as_floats(dot_end(how.mode, sum, fields[BIAS])),
-        splat_bits(fields[SCALE]),
-        splat_bits(fields[MAGIC_TIMES_SCALE]),
-    )
+    cdef floats term  # either way, the sum times the activations' scale, rounded once
+    sum = dot_end(how.mode, sum, fields[BIAS])
+    if dot_is_biased(how.mode):
+        term = fused(
+            as_floats(sum), splat_bits(fields[SCALE]), splat_bits(fields[MAGIC_TIMES_SCALE])
+        )
+    else:
+        term = to_floats(sum) * splat_bits(fields[SCALE])
     total = fused(term, scale, total)
     return fused(splat_bits(fields[SUM]), minimum, total) if how.has_minimum else total

@@ -10,6 +10,8 @@ cdef extern from * nogil:
         LANES
         TILE_TOKENS
         HOLDS_TOTALS  # whether a tile's totals fit in registers beside its sums
+        MOST_HELD  # the most tokens that meet the weights while those are held in registers
+        HAS_UNTRANSPOSED_DOT  # whether, for one token, adding across lanes beats transposing codes
         SIGN_FLIP  # xor with a signed byte to get the code that dot4 takes
         DOT_MODES
         NO_BYTE
@@ -24,6 +26,7 @@ cdef extern from * nogil:
     floats to_floats(words)
     words shift_signed(words, int)
     words words_above(words, words)
+    words larger(words, words)  # as signed integers
     words floats_above(floats, floats)
     words is_nan(floats)
     words times(words, uint32_t)
@@ -31,6 +34,7 @@ cdef extern from * nogil:
     words bytes_above(words, uint8_t)
     float lane_of(floats, int)
     const uint8_t* opaque(const uint8_t*)
+    floats finished(floats)
     void prefetch(const void*, bint into_l1)
     void keep_in_memory(const words*)
 
@@ -52,14 +56,26 @@ cdef extern from * nogil:
     void transpose(Rows, int offset, words* out)
     void transpose_twice(Rows, int offset, words* out)
 
-    # bias + the exact sum of codes times int8 activations, over `length` words of four.
-    int dot_mode(int largest, int length)
-    int dot_centre(int largest, int length)
+    # The exact sum of codes times int8 activations, over `length` words of four. It is dot_begin,
+    # a dot4 for each word, and dot_end. The mode says how the ISA keeps it from overflowing.
+    int dot_mode(int zero, int largest, int length)
+    int dot_centre(int mode, int zero, int length)  # the code that pair_bias takes off
+    bint dot_is_biased(int mode)  # whether dot_end's result includes `bias`
     bint dot_opposes(int mode)
     words dot_begin(int mode, uint32_t bias, uint32_t pair_bias)
     words dot4(int mode, words sum, words codes, const uint32_t* x, int k, int strips)
     words dot_quarter(words sum, uint32_t bias)  # of a sum of small codes that began at zero
     words dot_end(int mode, words sum, uint32_t bias)
+
+    # For untransposed codes, in which each four lanes hold 16 bytes of one row.
+    words load_untransposed(Rows, int row, int offset)  # that row, and every fourth after it
+    words repeat_four(const uint32_t*)
+    words dot_words(int mode, bint is_first, words sum, words codes, words x)
+    words dot_add(int mode, words sum, words more)
+    bint dot_begins_at_zero(int mode)
+    # Of each four lanes, two of the first argument and then two of the second.
+    words even_words(words, words)
+    words odd_words(words, words)
 
 
 cdef inline words select(words mask, words chosen, words other) noexcept nogil:
@@ -68,10 +84,6 @@ cdef inline words select(words mask, words chosen, words other) noexcept nogil:
 
 cdef inline floats select_floats(words mask, floats chosen, floats other) noexcept nogil:
     return as_floats(select(mask, as_words(chosen), as_words(other)))
-
-
-cdef inline words larger(words a, words b) noexcept nogil:
-    return select(words_above(a, b), a, b)
 
 
 cdef inline floats high_half(words v) noexcept nogil:

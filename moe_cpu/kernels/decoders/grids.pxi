@@ -22,6 +22,11 @@ cdef inline Entries find_entries(
     return Entries(grid, size, indices)
 
 
+cdef inline unsigned next_group(Entries found, unsigned group) noexcept nogil:
+    """Where entries take scalar loads, the loop over a block's groups is too long to unroll."""
+    return group + 1 if found.size <= MOST_SEARCHED else next_rolled(group)
+
+
 cdef inline words entries(Entries found, int index) noexcept nogil:
     if found.size <= MOST_SEARCHED:
         return found.stored[index]
@@ -93,12 +98,13 @@ cdef inline void decode_iq2_xxs(Rows rows, Sink sink) noexcept nogil:
     cdef words indices[16]
     cdef words codes[8]
     cdef words signs
-    cdef int span, j
+    cdef int j
+    cdef unsigned span = 0
     load_words(rows, 2, 16, packed)
     for j in range(16):
         indices[j] = two_bytes(packed[j & ~1], 2 * (j % 2), 2 * (j % 2) + 1)
     cdef Entries found = find_entries(IQ2_XXS_GRID, 256, indices, 16)
-    for span in range(8):
+    while span < 8:
         signs = sign_bytes(packed[2 * span + 1])
         for j in range(2):
             sixteen_codes(
@@ -106,6 +112,7 @@ cdef inline void decode_iq2_xxs(Rows rows, Sink sink) noexcept nogil:
                 codes + 4 * j,
             )
         emit(sink, codes, scale * odd_factor(packed[2 * span + 1], 28, 4))
+        span = next_group(found, span)
 
 
 cdef inline void decode_iq2_xs(Rows rows, Sink sink) noexcept nogil:
@@ -115,16 +122,17 @@ cdef inline void decode_iq2_xs(Rows rows, Sink sink) noexcept nogil:
     cdef words signs[8]
     cdef words codes[4]
     cdef words scales
-    cdef int group, span
+    cdef int span, j
+    cdef unsigned group = 0
     load_words(rows, 2, 16, packed)
-    for group in range(8):
-        signs[group] = with_parity(
-            bits(packed[2 * group], 9, 0x007F007F) | bits(packed[2 * group + 1], 1, 0x7F007F00)
+    for j in range(8):
+        signs[j] = with_parity(
+            bits(packed[2 * j], 9, 0x007F007F) | bits(packed[2 * j + 1], 1, 0x7F007F00)
         )
         for span in range(2):
-            packed[2 * group + span] &= 0x01FF01FF
+            packed[2 * j + span] &= 0x01FF01FF
     cdef Entries found = find_entries(IQ2_XS_GRID, 512, packed, 16)
-    for group in range(8):
+    while group < 8:
         scales = tail.w[2 + group // 4] >> 8 * (group % 4)
         for span in range(2):
             sixteen_codes(
@@ -132,6 +140,7 @@ cdef inline void decode_iq2_xs(Rows rows, Sink sink) noexcept nogil:
                 sign_nibbles(signs[group], span, span + 2), codes,
             )
             emit(sink, codes, scale * odd_factor(scales, 4 * span, 4))
+        group = next_group(found, group)
 
 
 cdef inline void index_pairs(
@@ -153,16 +162,18 @@ cdef inline void decode_iq2_s(Rows rows, Sink sink) noexcept nogil:
     cdef words indices[16]
     cdef words codes[4]
     cdef words scales, signs
-    cdef int group, span
+    cdef int span
+    cdef unsigned group = 0
     load_words(rows, 2, 20, packed)
     index_pairs(packed, packed + 16, 8, 2, 2, indices)
     cdef Entries found = find_entries(IQ2_S_GRID, 1024, indices, 16)
-    for group in range(8):
+    while group < 8:
         scales = packed[18 + group // 4] >> 8 * (group % 4)
         for span in range(2):
             signs = sign_nibbles(packed[8 + group], 2 * span, 2 * span + 1)
             sixteen_codes(IQ2_CODES, entries(found, 2 * group + span), signs, codes)
             emit(sink, codes, scale * odd_factor(scales, 4 * span, 4))
+        group = next_group(found, group)
 
 
 cdef inline void decode_iq3_xxs(Rows rows, Sink sink) noexcept nogil:
@@ -170,14 +181,16 @@ cdef inline void decode_iq3_xxs(Rows rows, Sink sink) noexcept nogil:
     cdef words packed[24]  # sixteen words of indices, then eight of signs and scales
     cdef words indices[32]
     cdef words codes[8]
-    cdef int span, j
+    cdef int j
+    cdef unsigned span = 0
     load_words(rows, 2, 24, packed)
     for j in range(32):
         indices[j] = two_bytes(packed[j // 2], j % 2, j % 2 + 2)
     cdef Entries found = find_entries(IQ3_XXS_GRID, 256, indices, 32)
-    for span in range(8):
+    while span < 8:
         iq3_codes(IQ3_XXS_CODES, found, span, sign_bytes(packed[16 + span]), codes)
         emit(sink, codes, scale * odd_factor(packed[16 + span], 28, 4))
+        span = next_group(found, span)
 
 
 cdef inline void decode_iq3_s(Rows rows, Sink sink) noexcept nogil:
@@ -187,7 +200,8 @@ cdef inline void decode_iq3_s(Rows rows, Sink sink) noexcept nogil:
     cdef words indices[32]
     cdef words signs[8]
     cdef words codes[8]
-    cdef int span, k, j
+    cdef int k, j
+    cdef unsigned span = 0
     load_words(rows, 2, 16, packed)
     load_words(rows, 58, 4, packed + 14)
     load_words(rows, 74, 8, signs)
@@ -197,9 +211,10 @@ cdef inline void decode_iq3_s(Rows rows, Sink sink) noexcept nogil:
                 packed[16 + k // 8] >> 4 * (k % 8), j, j + 2, 1
             )
     cdef Entries found = find_entries(IQ3_S_GRID, 512, indices, 32)
-    for span in range(8):
+    while span < 8:
         iq3_codes(IQ3_S_CODES, found, span, signs[span], codes)
         emit(sink, codes, scale * odd_factor(scales >> 4 * span, 0, 4))
+        span = next_group(found, span)
 
 
 cdef inline void split_levels(words levels, int up, words rest, words* codes) noexcept nogil:
@@ -215,17 +230,19 @@ cdef inline void decode_iq1_s(Rows rows, Sink sink) noexcept nogil:
     cdef words indices[16]
     cdef words codes[8]
     cdef words high, shift
-    cdef int span, j
+    cdef int j
+    cdef unsigned span = 0
     load_words(rows, 2, 12, packed)
     index_pairs(packed, packed + 8, 16, 3, 3, indices)
     cdef Entries found = find_entries(IQ1_GRID, 2048, indices, 16)
-    for span in range(8):
+    while span < 8:
         for j in range(2):
             split_levels(entries(found, 2 * span + j), 0, splat_word(0), codes + 4 * j)
         high = packed[8 + span // 2] >> 16 * (span % 2)
         scale = block_scale * odd_factor(high, 12, 3)
         shift = as_words(scale * splat(0.125)) ^ bits(high, -16, 0x80000000U)
         emit_with_minimum(sink, codes, scale, as_floats(shift))
+        span = next_group(found, span)
 
 
 cdef inline void decode_iq1_m(Rows rows, Sink sink) noexcept nogil:
@@ -237,11 +254,12 @@ cdef inline void decode_iq1_m(Rows rows, Sink sink) noexcept nogil:
     cdef words indices[16]
     cdef words codes[4]
     cdef words scales, twos
-    cdef int group, span, at
+    cdef int span, at
+    cdef unsigned group = 0
     load_words(rows, 0, 12, packed)
     index_pairs(packed, packed + 8, 16, 4, 3, indices)
     cdef Entries found = find_entries(IQ1_GRID, 2048, indices, 16)
-    for group in range(8):
+    while group < 8:
         scales = tail.w[2 + group // 4] >> (16 * (group // 2 % 2) + 6 * (group % 2))
         # Each entry's weights are an eighth above their levels, or below: codes differ by two.
         twos = two_bytes(~packed[8 + group // 2], 2 * (group % 2), 2 * (group % 2) + 1)
@@ -252,3 +270,4 @@ cdef inline void decode_iq1_m(Rows rows, Sink sink) noexcept nogil:
                 entries(found, 2 * group + span), 3, pick_bytes(twos, at, at, at + 1, at + 1), codes
             )
             emit(sink, codes, scale * odd_factor(scales, 3 * span, 3))
+        group = next_group(found, group)

@@ -20,11 +20,6 @@ ctypedef struct SpanScales:
     words flags[4]  # 0, or the one bit that raises an index or a code
 
 
-cdef inline size_t next_rolled(size_t counter) noexcept nogil:
-    """`counter` + 1, for a loop that must not be unrolled. That keeps the build short."""
-    return <size_t>opaque(<uint8_t*>(counter + 1))
-
-
 cdef inline Rows advanced(Rows rows, int count) noexcept nogil:
     """`count` bytes further on. The compiler would otherwise keep a pointer for every lane."""
     return Rows(opaque(rows.start + count), <size_t>opaque(<uint8_t*>rows.stride))
@@ -130,7 +125,7 @@ cdef inline void emit_four_to_six_bits(
     cdef size_t step = 0, group  # of four spans, and of 32 weights
     cdef int span, k, word, bit, length = sink.arithmetic.length
     load_words(rows, 128, 8 * (index_bits - 4), high)
-    while step < 16 // length:
+    while step < <size_t>(16 // length):
         for span in range(4):
             flag = repeat_byte(scales.flags[step], span)
             group = step * (length // 2) + span * length // 8

@@ -22,10 +22,10 @@ cdef inline void decode_q2_k(Rows rows, Sink sink) noexcept nogil:
                 codes[k] = bits(
                     packed[4 * (span % 2) + k], plane // 2 * 4, 0x03030303 << plane % 2 * 2
                 )
+            emit_codes(sink, codes)
             split_nibbles(pairs.w + 2 * half + span // 4, 1, factors)
-            emit_with_minimum(
+            emit_scales(
                 sink,
-                codes,
                 times_byte(scale * splat(0.25) if plane % 2 else scale, factors, span % 4),
                 times_byte(minimum, factors + 1, span % 4),
             )
@@ -51,7 +51,8 @@ cdef inline void decode_q3_k(Rows rows, Sink sink) noexcept nogil:
                 word = 4 * (span % 2) + k
                 codes[k] = bits(packed[word], 2 * (span // 2), 0x03030303)
                 codes[k] |= bits(high[word], 4 * half + span // 2 - 2, 0x04040404)
-            emit(sink, codes, times_byte(scale, scales, 8 * half + span))
+            emit_codes(sink, codes)
+            emit_scales(sink, times_byte(scale, scales, 8 * half + span), splat(0))
 
 
 cdef inline void decode_q4_or_q5_k(Rows rows, Sink sink, bint has_fifth) noexcept nogil:
@@ -66,17 +67,16 @@ cdef inline void decode_q4_or_q5_k(Rows rows, Sink sink, bint has_fifth) noexcep
         factors[2 * k] = head.w[1 + k] & 0x3F3F3F3F
         factors[2 * k + 1] = bits(head.w[3], 4 * k, 0x0F0F0F0F) | bits(head.w[1 + k], 2, 0x30303030)
     if has_fifth:
-        load_words(rows, 16, 8, fifth)
+        load_codes(sink, rows, 16, 8, fifth)
     for span in range(8):
         if span % 2 == 0:
-            load_words(rows, 16 + 32 * has_fifth + 16 * span, 8, packed)
+            load_codes(sink, rows, 16 + 32 * has_fifth + 16 * span, 8, packed)
         for k in range(8):
             codes[k] = bits(packed[k], 4 * (span % 2), 0x0F0F0F0F)
             if has_fifth:
                 codes[k] |= bits(fifth[k], span - 4, 0x10101010)
-        emit_with_minimum(
-            sink, codes, times_byte(scale, factors, span), times_byte(minimum, factors + 2, span)
-        )
+        emit_codes(sink, codes)
+        emit_scales(sink, times_byte(scale, factors, span), times_byte(minimum, factors + 2, span))
 
 
 cdef inline void decode_q4_k(Rows rows, Sink sink) noexcept nogil:
@@ -103,7 +103,8 @@ cdef inline void decode_q6_k(Rows rows, Sink sink) noexcept nogil:
             for k in range(4):
                 codes[k] = bits(low[4 * (span % 4) + k], 4 * (span // 4), 0x0F0F0F0F)
                 codes[k] |= bits(high[4 * (span % 2) + k], 2 * (span // 2) - 4, 0x30303030)
-            emit(sink, codes, times_byte(scale, scales.w, 8 * half + span))
+            emit_codes(sink, codes)
+            emit_scales(sink, times_byte(scale, scales.w, 8 * half + span), splat(0))
 
 
 cdef inline void decode_iq4_xs(Rows rows, Sink sink) noexcept nogil:
@@ -120,6 +121,7 @@ cdef inline void decode_iq4_xs(Rows rows, Sink sink) noexcept nogil:
         factors[span] |= bits(high, 2 * span - 4, 0x30303030)
         factors[span] = add_bytes(factors[span], splat_word(0xE0E0E0E0U))  # minus 32
     for span in range(8):
-        load_nibbles(rows, 8 + 16 * span, codes)
+        load_nibble_codes(sink, rows, 8 + 16 * span, codes)
         translate(IQ4_CODES, codes, 8)
-        emit(sink, codes, times_byte(scale, factors + span % 2, span // 2))
+        emit_codes(sink, codes)
+        emit_scales(sink, times_byte(scale, factors + span % 2, span // 2), splat(0))

@@ -71,6 +71,13 @@ cdef inline void load_nibbles(Rows rows, int offset, words* codes) noexcept nogi
     split_nibbles(packed.w, 4, codes)
 
 
+cdef inline void load_nibble_codes(Sink sink, Rows rows, int offset, words* codes) noexcept nogil:
+    """load_nibbles by way of load_codes."""
+    cdef words packed[4]
+    load_codes(sink, rows, offset, 4, packed)
+    split_nibbles(packed, 4, codes)
+
+
 cdef inline void translate(const uint8_t* table, words* codes, int count) noexcept nogil:
     cdef int k
     for k in range(count):
@@ -86,14 +93,14 @@ cdef inline void add_fifth_bits(words fifth, words* codes) noexcept nogil:
 
 cdef inline void decode_q4_0(Rows rows, Sink sink) noexcept nogil:
     cdef words codes[8]
-    load_nibbles(rows, 2, codes)
+    load_nibble_codes(sink, rows, 2, codes)
     emit(sink, codes, load_half(rows, 0))
 
 
 cdef inline void decode_q4_1(Rows rows, Sink sink) noexcept nogil:
     cdef words head = load(rows, 0).w[0]
     cdef words codes[8]
-    load_nibbles(rows, 4, codes)
+    load_nibble_codes(sink, rows, 4, codes)
     emit_with_minimum(sink, codes, low_half(head), high_half(head))
 
 
@@ -116,7 +123,7 @@ cdef inline void decode_q5_1(Rows rows, Sink sink) noexcept nogil:
 cdef inline void decode_q8_0(Rows rows, Sink sink) noexcept nogil:
     cdef words codes[8]
     cdef int k
-    load_words(rows, 2, 8, codes)
+    load_codes(sink, rows, 2, 8, codes)
     for k in range(8):
         codes[k] ^= splat_word(SIGN_FLIP) * 0x01010101
     emit(sink, codes, load_half(rows, 0))
@@ -124,7 +131,7 @@ cdef inline void decode_q8_0(Rows rows, Sink sink) noexcept nogil:
 
 cdef inline void decode_iq4_nl(Rows rows, Sink sink) noexcept nogil:
     cdef words codes[8]
-    load_nibbles(rows, 2, codes)
+    load_nibble_codes(sink, rows, 2, codes)
     translate(IQ4_CODES, codes, 8)
     emit(sink, codes, load_half(rows, 0))
 
@@ -132,7 +139,7 @@ cdef inline void decode_iq4_nl(Rows rows, Sink sink) noexcept nogil:
 cdef inline void decode_mxfp4(Rows rows, Sink sink) noexcept nogil:
     cdef words exponent = bits(load(rows, 0).w[0], -23, 0x7F800000)
     cdef words codes[8]
-    load_nibbles(rows, 1, codes)
+    load_nibble_codes(sink, rows, 1, codes)
     translate(FP4_CODES, codes, 8)
     # 2 ** (exponent - 128), which is subnormal for exponents 0 and 1.
     emit(sink, codes, as_floats(larger(exponent - 0x800000, (exponent >> 2) + 0x200000)))

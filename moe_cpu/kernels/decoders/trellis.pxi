@@ -17,7 +17,7 @@ cdef inline words two_levels(words seed, int first) noexcept nogil:
     A dot product adds up the fields. No byte holds the 256 that would move the second sum into
     place, so its fields are complemented and doubled, and meet -128.
     """
-    cdef int mode = dot_mode(3, 2)  # that of small codes: these sums fit 16 bits too
+    cdef int mode = dot_mode(1, 3, 2)  # that of small codes with a bias: these sums fit 16 bits too
     cdef uint32_t bias = 256 * 4 * 63 + 0x0202
     cdef words low = seed * splat_word(TRELLIS_STEPS[first]) & 0x3F3F3F3F
     cdef words high = ~(seed * splat_word(TRELLIS_STEPS[first + 1])) & 0x7E7E7E7E

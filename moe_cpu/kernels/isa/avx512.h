@@ -3,7 +3,7 @@
 #include "x86.h"
 #include "wide_sums.h"
 
-enum { TILE_TOKENS = 6, HOLDS_TOTALS = 1, SIGN_FLIP = 0x80 };
+enum { TILE_TOKENS = 6, HOLDS_TOTALS = 1, MOST_HELD = 8, SIGN_FLIP = 0x80 };
 
 OP words dot4(int mode, words sum, words codes, const uint32_t *x, int k, int strips) {
 #ifdef __AVX512VNNI__ /* Left to itself, GCC 12 copies sums, reloads codes and embeds no broadcast. */

@@ -4,9 +4,10 @@
 #include "vector.h"
 #include "wide_sums.h"
 
-enum { TILE_TOKENS = 6, HOLDS_TOTALS = 0, SIGN_FLIP = 0 };
+enum { TILE_TOKENS = 6, HOLDS_TOTALS = 0, MOST_HELD = 4, SIGN_FLIP = 0 };
 
 OP floats fused(floats a, floats b, floats c) { return vfmaq_f32(c, a, b); }
+OP words larger(words a, words b) { return (words)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
 OP floats low_half(words v) { return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(v))); }
 OP words lookup(const uint8_t *table, words index) {
     return (words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)index & 15);

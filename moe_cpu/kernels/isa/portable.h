@@ -6,7 +6,7 @@
 /* Inlining these would multiply the build time for little speed. */
 #define NOT_INLINED static __attribute__((noinline))
 
-enum { TILE_TOKENS = 2, HOLDS_TOTALS = 0, SIGN_FLIP = 0x80 };
+enum { TILE_TOKENS = 2, HOLDS_TOTALS = 0, MOST_HELD = 4, SIGN_FLIP = 0x80 };
 typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
 
 NOT_INLINED floats fused(floats a, floats b, floats c) {
@@ -32,6 +32,7 @@ NOT_INLINED void gather_words(const uint8_t *p, size_t stride, words *out) {
 }
 OP void transpose(Rows rows, int offset, words *out) { gather_words(rows.start + offset, rows.stride, out); }
 
+OP words larger(words a, words b) { return b ^ ((a ^ b) & words_above(a, b)); }
 OP words pick_byte(words v, int from) { return from == NO_BYTE ? (words){0} : v >> 8 * from & 0xFF; }
 OP words pick_bytes(words v, int a, int b, int c, int d) {
     return pick_byte(v, a) | pick_byte(v, b) << 8 | pick_byte(v, c) << 16 | pick_byte(v, d) << 24;

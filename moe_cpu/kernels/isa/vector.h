@@ -41,6 +41,13 @@ OP const uint8_t *opaque(const uint8_t *p) {
     __asm__ volatile("" : "+r"(p));
     return p;
 }
+/* Makes the compiler compute `v` here, which frees its inputs' registers where there are only 16. */
+OP floats finished(floats v) {
+#if LANES == 8
+    __asm__ volatile("" : : "x"(v));
+#endif
+    return v;
+}
 OP void prefetch(const void *p, int into_l1) {
     if (into_l1) __builtin_prefetch(p, 0, 3);
     else __builtin_prefetch(p, 0, 2);
@@ -85,6 +92,17 @@ OP void transpose_twice(Rows rows, int offset, words *out) {
 }
 enum { MOST_SEARCHED = 0 };
 OP words search(const words *grid, int size, words indices) { __builtin_unreachable(); }
+#endif
+
+#ifndef HAS_UNTRANSPOSED_DOT /* it gains nothing where a dot product is one instruction */
+#define HAS_UNTRANSPOSED_DOT 0
+OP words load_untransposed(Rows rows, int row, int offset) { __builtin_unreachable(); }
+OP words repeat_four(const uint32_t *x) { __builtin_unreachable(); }
+OP words even_words(words a, words b) { __builtin_unreachable(); }
+OP words odd_words(words a, words b) { __builtin_unreachable(); }
+OP words dot_words(int mode, int is_first, words sum, words codes, words x) { __builtin_unreachable(); }
+OP words dot_add(int mode, words sum, words more) { __builtin_unreachable(); }
+OP int dot_begins_at_zero(int mode) { __builtin_unreachable(); }
 #endif
 
 /* For a byte shuffle: what pick_bytes adds to the position of each word. */

@@ -59,6 +59,7 @@ OP words choose_bytes(words selector, int bit, words if_set, words if_clear) {
 #endif
 
 OP floats fused(floats a, floats b, floats c) { return X86(fmadd_ps)(a, b, c); }
+OP words larger(words a, words b) { return (words)X86(max_epi32)((raw)a, (raw)b); }
 OP floats low_half(words v) { return X86(cvtph_ps)(low_halves(v)); }
 
 /* On its own, or GCC inserts into the last block's register, which chains all the blocks. */

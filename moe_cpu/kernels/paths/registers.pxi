@@ -56,7 +56,7 @@ cdef int runs_in_registers(const Product* p) noexcept nogil:
     cdef int most = longest_run(p)
     if run > 1 and run * p.row_stride % 2048 == 0:
         run -= 1  # or all lanes would compete for the same cache sets
-    for index in range((p.format.coding.block_bytes + AHEAD + 63) // 64 * LANES):
+    for index in range((p.format.coding.block_bytes + LANE_FAR + 63) // 64 * LANES):
         prefetch(p.rows + index % LANES * run * p.row_stride + index // LANES * 64, False)
     for row from 0 <= row < run by most:
         strips_in_registers(p, Strip(row, run), min(run - row, most), NULL)

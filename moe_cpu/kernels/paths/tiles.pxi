@@ -1,6 +1,6 @@
 # The path for many tokens, whose weights are unpacked into the L1 cache.
 cdef enum:
-    STREAMS = 4  # in which it prefetches, unless linear
+    MOST_CACHED_TOKENS = 16  # a larger batch's output is likely to be out of the cache
     UNPACK_TOKENS = 4  # take about as long to multiply as their weights take to unpack
     SLICE_WORDS = 20 * 1024 // (4 * LANES)  # unpacked at a time, to stay in L1
     MAX_BLOCK_WORDS = 2 * 16 * 6  # one block of two strips, unpacked
@@ -53,10 +53,17 @@ ctypedef struct Slice:
     const words* spans
     int count
     size_t done  # words of x before it
-    Stream upcoming  # the first stream
+    # Those rows are cut into as many streams as a step must prefetch lines.
+    Stream upcoming  # the first of them
+    int streams
     size_t stream_bytes
-    bint linear
     RegionCursor regions
+    const float* out  # to prefetch, for the first token; or NULL
+
+
+cdef inline int spans_per_step(Arithmetic how) noexcept nogil:
+    """A tile's loop takes short spans in pairs, which halves its own cost."""
+    return 8 // how.length
 
 
 cdef inline void tile_span(
@@ -67,7 +74,7 @@ cdef inline void tile_span(
     cdef floats minimums[2]
     cdef floats updated[2]
     cdef int s, t
-    span_sums(how, 0, 2, tokens, spans, x, done, sums)
+    span_sums(how, 0, False, 2, tokens, spans, x, done, sums)
     # What a pair of totals needs is read before they are stored, as it might have changed then.
     for s in range(0 if how.is_float else 2):
         scales[s] = as_floats(spans[s * unpacked_words(how) + how.length])
@@ -88,29 +95,28 @@ cdef inline void tile(
     cdef floats held[2 * TILE_TOKENS]
     cdef const words* spans = part.spans
     cdef const uint8_t* upcoming = part.upcoming.next
-    cdef const uint8_t* line = upcoming
-    cdef bint linear = part.linear
+    cdef const uint8_t* line
     cdef size_t done = part.done, advance = part.upcoming.advance, stream_bytes = part.stream_bytes
-    cdef int i
+    cdef int i, streams = part.streams, together = spans_per_step(how)
     for i in range(tokens):
         tile_x[i] = x[i]
     for i in range(2 * tokens * HOLDS_TOTALS):
         held[i] = out[i]
-    for _ in range(part.count):
+    cdef const words* end = spans + part.count * 2 * unpacked_words(how)
+    while spans < end:
+        line = upcoming
+        prefetch(line, True)
+        for i in range(1, streams):
+            line = opaque(line + stream_bytes)
+            prefetch(line, True)
         upcoming += advance
-        while line < upcoming:
-            if linear:
-                prefetch(line, True)
-            else:
-                for i in range(STREAMS):
-                    prefetch(line + i * stream_bytes, False)
-            line = opaque(line + 64)
-        tile_span(
-            how, tokens, spans, tile_x, done,
-            &held[0] if HOLDS_TOTALS else <floats*>opaque(<uint8_t*>out),
-        )
-        spans += 2 * unpacked_words(how)
-        done += prepared_words(how)
+        for i in range(together):
+            tile_span(
+                how, tokens, spans, tile_x, done + i * prepared_words(how),
+                &held[0] if HOLDS_TOTALS else <floats*>opaque(<uint8_t*>out),
+            )
+            spans += 2 * unpacked_words(how)
+        done = <size_t>opaque(<uint8_t*>(done + together * prepared_words(how)))
     for i in range(2 * tokens * HOLDS_TOTALS):
         out[i] = held[i]
     part.upcoming.next = upcoming
@@ -120,12 +126,23 @@ cdef inline int tile_count(int tokens) noexcept nogil:
     return ceil_div(tokens, TILE_TOKENS)
 
 
+cdef void prefetch_for_tile(const Product* p, Slice* part, int first, int tokens) noexcept nogil:
+    """The tile's share of the caller's regions, and the lines that it will be stored to."""
+    cdef const float* out
+    cdef int t
+    prefetch_regions(&part.regions, tokens)
+    for t in range(first, first + tokens if part.out else first):
+        out = part.out + t * p.out_stride
+        prefetch(out + LANES - 1, False)
+        prefetch(out + 2 * LANES - 1, False)
+
+
 cdef inline void tiles(Arithmetic how, const Product* p, Slice* part, floats* out) noexcept nogil:
     """Cuts the tokens into tiles of nearly equal size. Each branch makes that size a constant."""
     cdef int left, size, token = 0
     for left in range(tile_count(p.tokens), 0, -1):
         size = (p.tokens - token) // left
-        prefetch_regions(&part.regions, size)
+        prefetch_for_tile(p, part, token, size)
         if size == 1:
             tile(how, 1, part, p.x + token, out + 2 * token)
         elif TILE_TOKENS > 2 and size == 2:
@@ -153,18 +170,42 @@ cdef inline void tiles_in_mode(int mode, const Product* p, Slice* part, floats* 
         tiles(Arithmetic(4, False, False, mode), p, part, out)
 
 
+# A function for each mode, since compilers take much longer over one that holds them all.
+cdef void tiles_in_mode_0(const Product* p, Slice* part, floats* out) noexcept nogil:
+    tiles_in_mode(0, p, part, out)
+
+cdef void tiles_in_mode_1(const Product* p, Slice* part, floats* out) noexcept nogil:
+    tiles_in_mode(1, p, part, out)
+
+cdef void tiles_in_mode_2(const Product* p, Slice* part, floats* out) noexcept nogil:
+    tiles_in_mode(2, p, part, out)
+
+cdef void tiles_in_mode_3(const Product* p, Slice* part, floats* out) noexcept nogil:
+    tiles_in_mode(3, p, part, out)
+
+cdef void tiles_in_mode_4(const Product* p, Slice* part, floats* out) noexcept nogil:
+    tiles_in_mode(4, p, part, out)
+
+cdef void tiles_in_mode_5(const Product* p, Slice* part, floats* out) noexcept nogil:
+    tiles_in_mode(5, p, part, out)
+
+
 cdef void multiply_slice(const Product* p, Slice* part, floats* out) noexcept nogil:
     cdef Arithmetic how = arithmetic_of(p.format.coding)
     if how.is_float:
         tiles(Arithmetic(FLOAT_SPAN, True, False, 0), p, part, out)
     elif how.mode == 0 or DOT_MODES == 1:
-        tiles_in_mode(0, p, part, out)
+        tiles_in_mode_0(p, part, out)
     elif how.mode == 1:
-        tiles_in_mode(1, p, part, out)
+        tiles_in_mode_1(p, part, out)
     elif how.mode == 2:
-        tiles_in_mode(2, p, part, out)
+        tiles_in_mode_2(p, part, out)
+    elif how.mode == 3:
+        tiles_in_mode_3(p, part, out)
+    elif how.mode == 4:
+        tiles_in_mode_4(p, part, out)
     else:
-        tiles_in_mode(3, p, part, out)
+        tiles_in_mode_5(p, part, out)
 
 
 cdef void multiply_in_tiles(const Product* p) noexcept nogil:
@@ -177,16 +218,16 @@ cdef void multiply_in_tiles(const Product* p) noexcept nogil:
     cdef int index, block, s, blocks = blocks_per_slice(p)
     cdef int slices = ceil_div(p.width, blocks * coding.block_weights)
     cdef size_t row_spans = ceil_div(p.width, coding.span)
-    cdef size_t steps = tile_count(p.tokens) * row_spans
+    cdef size_t steps = tile_count(p.tokens) * row_spans // spans_per_step(how)
     cdef int whole = UNPACK_TOKENS + max(UNPACK_TOKENS, p.tokens)
     cdef Stream early = Stream(NULL, span_bytes(coding[0]) * UNPACK_TOKENS // whole)
     cdef size_t early_bytes = 2 * row_spans * early.advance
     cdef Slice part
     part.spans = spans
-    part.stream_bytes = max(2 * LANES * p.row_stride, early_bytes) - early_bytes
-    part.stream_bytes //= 1 if p.linear else STREAMS
+    cdef size_t late_bytes = max(2 * LANES * p.row_stride, early_bytes + 1) - early_bytes
+    part.streams = ceil_div(late_bytes, 64 * steps)
+    part.stream_bytes = late_bytes // part.streams
     part.upcoming.advance = ceil_div(part.stream_bytes, steps)
-    part.linear = p.linear
     part.regions = begin_regions(p.ahead, p.tokens * ceil_div(strip_count(p), 2) * slices)
     for index in range(0, strip_count(p), 2):
         for s in range(2):
@@ -201,6 +242,9 @@ cdef void multiply_in_tiles(const Product* p) noexcept nogil:
                     p, strips[s], block, blocks, spans + s * unpacked_words(how), early
                 )
                 early.next += part.count * early.advance
+            part.out = NULL
+            if block == 0 and p.tokens > MOST_CACHED_TOKENS:
+                part.out = p.out + strips[0].first
             multiply_slice(p, &part, totals)
             part.done += part.count * prepared_words(how)
         for s in range(2):
