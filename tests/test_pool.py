@@ -12,6 +12,7 @@ import pytest
 
 import moe_cpu
 from moe_cpu import ExpertPool, Experts
+from moe_cpu.engine import calibration, settings
 from moe_cpu.kernels import isas_for
 from moe_cpu.synthetic import Shape, random_routing
 from tests.support import SMALL, expert_tensors, linux_only, same_bits, tokens, write
@@ -66,13 +67,23 @@ def test_a_bad_setting_lists_the_good_ones(monkeypatch, name, value, good):
 
 
 @pytest.mark.parametrize(
-    ("signature", "linear"),
-    [(0x606A6, False), (0xA00F11, False), (0xA10F11, False), (0xB00F21, True), (0, False)],
-    ids=["Ice Lake", "Zen 3", "Zen 4", "Zen 5", "Arm"],
+    ("rounds", "linear"),
+    [([(2, 1), (2, 1), (1, 9)], True), ([(1, 2), (9, 1), (1, 2)], False), ([(1, 1)], False)],
 )
-def test_only_zen_5_and_later_prefetch_one_stream(monkeypatch, signature, linear):
-    monkeypatch.setitem(moe_cpu.kernels._REGISTERS, "leaf1_eax", signature)
-    assert moe_cpu.kernels.prefers_one_stream() == linear
+def test_prefetching_follows_most_rounds_of_the_measurement(monkeypatch, rounds, linear):
+    monkeypatch.delenv("MOE_CPU_LINEAR_PREFETCH", raising=False)
+    monkeypatch.setattr(calibration, "time_both_ways", lambda: rounds)
+    monkeypatch.setattr(
+        settings, "one_stream_is_faster", calibration.one_stream_is_faster.__wrapped__
+    )
+    assert ExpertPool(1).linear_prefetch == linear
+    assert ExpertPool(1, linear_prefetch=not linear).linear_prefetch != linear
+
+
+def test_the_measurement_times_both_ways():
+    rounds = np.array(calibration.time_both_ways())
+    assert rounds.shape[1] == 2
+    assert (rounds > 0).all()
 
 
 HASWELL = {"leaf1_ecx": 0x7FFAFBFF, "leaf7_ebx": 0x27AB, "xcr0": 7}

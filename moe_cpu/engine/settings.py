@@ -4,7 +4,8 @@ import numbers
 import os
 from typing import NamedTuple, Self
 
-from moe_cpu.kernels import available_isas, prefers_one_stream
+from moe_cpu.engine.calibration import one_stream_is_faster
+from moe_cpu.kernels import available_isas
 from moe_cpu.threads.cores import default_threads
 from moe_cpu.threads.team import THREAD_LIMIT
 
@@ -43,6 +44,12 @@ def switch(keyword: str, value: object, default: bool) -> bool:
     return bool(integer(keyword, value, default, 0, 1))
 
 
+def _linear_prefetch(value: object) -> bool:
+    if _lookup("linear_prefetch", value)[1] is None:
+        return one_stream_is_faster()
+    return switch("linear_prefetch", value, False)
+
+
 class Settings(NamedTuple):
     threads: int
     isa: str
@@ -67,7 +74,7 @@ class Settings(NamedTuple):
             _isa(isa),
             integer("nt_guard", nt_guard, 2, 0, MAX_NT_GUARD),
             integer("spin_us", spin_us, 500, 0, MAX_SPIN_US),
-            switch("linear_prefetch", linear_prefetch, prefers_one_stream()),
+            _linear_prefetch(linear_prefetch),
             switch("borrow_threads", borrow_threads, True),
             switch("profile", None, False),
         )

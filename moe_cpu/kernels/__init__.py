@@ -11,7 +11,6 @@ def _bits(*positions: int) -> int:
     return sum(1 << position for position in positions)
 
 
-_ZEN_5_FAMILY = 26
 # FMA, AVX and F16C; AVX2; and an operating system that saves the YMM registers.
 _AVX2 = {"leaf1_ecx": _bits(12, 28, 29), "leaf7_ebx": _bits(5), "xcr0": _bits(1, 2)}
 _REQUIRED_BITS: dict[str, dict[str, int]] = {
@@ -34,19 +33,12 @@ def isas_for(registers: Mapping[str, int]) -> list[str]:
     ]
 
 
-_REGISTERS = _cpu.registers()
-_AVAILABLE = isas_for(_REGISTERS)
+_AVAILABLE = isas_for(_cpu.registers())
 
 
 def available_isas() -> list[str]:
     """The instruction sets that this CPU runs, best first."""
     return list(_AVAILABLE)
-
-
-def prefers_one_stream() -> bool:
-    """True from Zen 5 on. Ice Lake and Zen 3 need many streams to reach their bandwidth."""
-    signature = _REGISTERS["leaf1_eax"]
-    return (signature >> 8 & 0xF) + (signature >> 20 & 0xFF) >= _ZEN_5_FAMILY
 
 
 @functools.cache

@@ -10,7 +10,6 @@ cdef extern from "cpu.h":
 
 def registers():
     return {
-        "leaf1_eax": cpuid_register(1, 0, 0),
         "leaf1_ecx": cpuid_register(1, 0, 2),
         "leaf7_ebx": cpuid_register(7, 0, 1),
         "leaf7_ecx": cpuid_register(7, 0, 2),
