@@ -23,7 +23,7 @@ lazy import torch
 lazy import transformers
 
 import moe_cpu
-from moe_cpu.synthetic import random_tensor
+from moe_cpu.synthetic import write_whole_model
 from tests.real import granite
 from tests.support import memory_bytes
 lazy from moe_cpu.integrations.transformers import from_pretrained
@@ -146,55 +146,6 @@ def perplexity(windows: list[list[int]]) -> Figures:
     return {"perplexity": math.exp(np.concatenate(losses).mean())}
 
 
-def write_qwen_shape(path: Path, layers: int) -> None:
-    """Qwen3-30B-A3B at Q4_K with random weights. Its vocabulary shrinks with its 48 layers."""
-    hidden, width, experts, heads, key_heads, head = 2048, 768, 128, 32, 4, 128
-    rng, vocabulary = np.random.default_rng(0), 3168 * layers
-
-    def normal(type: str, scale: float, *shape: int) -> moe_cpu.Tensor:
-        return moe_cpu.quantize(scale * rng.standard_normal(shape, np.float32), type)
-
-    sizes = {"attn_norm": hidden, "ffn_norm": hidden, "attn_q_norm": head, "attn_k_norm": head}
-    block = {name: moe_cpu.quantize(np.ones(size), "F32") for name, size in sizes.items()}
-    shapes = {
-        "attn_q": (heads * head, hidden),
-        "attn_k": (key_heads * head, hidden),
-        "attn_v": (key_heads * head, hidden),
-        "attn_output": (hidden, heads * head),
-        "ffn_gate_exps": (experts, width, hidden),
-        "ffn_up_exps": (experts, width, hidden),
-        "ffn_down_exps": (experts, hidden, width),
-    }
-    block |= {name: random_tensor("Q4_K", shapes[name], seed) for seed, name in enumerate(shapes)}
-    tensors = {
-        "token_embd": normal("F16", 4, vocabulary, hidden),  # large, to keep the routing spread
-        "output_norm": block["attn_norm"],
-        "output": random_tensor("Q6_K", (vocabulary, hidden)),
-    }
-    for index in range(layers):
-        block["ffn_gate_inp"] = normal("F32", hidden**-0.5, experts, hidden)
-        tensors |= {f"blk.{index}.{name}": tensor for name, tensor in block.items()}
-    keys = {
-        "block_count": layers,
-        "context_length": 32768,
-        "embedding_length": hidden,
-        "feed_forward_length": 6144,
-        "expert_feed_forward_length": width,
-        "expert_count": experts,
-        "expert_used_count": 8,
-        "attention.head_count": heads,
-        "attention.head_count_kv": key_heads,
-        "attention.key_length": head,
-        "attention.value_length": head,
-        "attention.layer_norm_rms_epsilon": 1e-6,
-        "rope.freq_base": 1e6,
-        "vocab_size": vocabulary,
-    }
-    metadata = {f"qwen3moe.{key}": value for key, value in keys.items()}
-    tensors = {f"{name}.weight": tensor for name, tensor in tensors.items()}
-    moe_cpu.write_gguf(path, "qwen3moe", metadata | {"tokenizer.ggml.model": "none"}, tensors)
-
-
 COLUMNS = frozendict(
     prompt=("Prompt tokens/s", ".0f"),
     decode=("Decode tokens/s", ".1f"),
@@ -251,7 +202,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         path, is_granite = arguments.model, not (arguments.model or arguments.qwen)
         if arguments.qwen:
-            write_qwen_shape(path := Path(folder, "qwen.gguf"), arguments.qwen)
+            write_whole_model(path := Path(folder, "qwen.gguf"), "Q4_K", arguments.qwen)
         path = path or granite.gguf_path("Q4_K_M")
         figures = measure(path, is_granite, arguments.parts, arguments.rounds)
     columns = {key: column for key, column in COLUMNS.items() if key in figures["moe_cpu"]}

@@ -126,3 +126,57 @@ def demo_model(
         write_model(Path(folder, "synthetic.gguf"), type, shape, layers)
         with load(folder, pool=pool) as model:
             yield model
+
+
+def write_whole_model(path: str | os.PathLike[str], type: str, layers: int = 8) -> None:
+    """Qwen3-30B-A3B with random weights: experts of this type, and the rest as in Q4_K_M.
+
+    It has fewer than the 48 layers, and its vocabulary shrinks alike, so that each part keeps its
+    share of the work.
+    """
+    hidden, width, experts, heads, key_heads, head = 2048, 768, 128, 32, 4, 128
+    rng, vocabulary = np.random.default_rng(0), 3168 * layers
+
+    def normal(type: str, scale: float, *shape: int) -> Tensor:
+        return quantize(scale * rng.standard_normal(shape, np.float32), type)
+
+    sizes = {"attn_norm": hidden, "ffn_norm": hidden, "attn_q_norm": head, "attn_k_norm": head}
+    block = {name: quantize(np.ones(size), "F32") for name, size in sizes.items()}
+    shapes = {
+        "attn_q": (heads * head, hidden),
+        "attn_k": (key_heads * head, hidden),
+        "attn_v": (key_heads * head, hidden),
+        "attn_output": (hidden, heads * head),
+        "ffn_gate_exps": (experts, width, hidden),
+        "ffn_up_exps": (experts, width, hidden),
+        "ffn_down_exps": (experts, hidden, width),
+    }
+    for seed, (name, shape) in enumerate(shapes.items()):
+        block[name] = random_tensor(type if name.endswith("exps") else "Q4_K", shape, seed)
+    tensors = {
+        "token_embd": normal("F16", 4, vocabulary, hidden),  # large, to keep the routing spread
+        "output_norm": block["attn_norm"],
+        "output": random_tensor("Q6_K", (vocabulary, hidden)),
+    }
+    for index in range(layers):
+        block["ffn_gate_inp"] = normal("F32", hidden**-0.5, experts, hidden)
+        tensors |= {f"blk.{index}.{name}": tensor for name, tensor in block.items()}
+    keys = {
+        "block_count": layers,
+        "context_length": 32768,
+        "embedding_length": hidden,
+        "feed_forward_length": 6144,
+        "expert_feed_forward_length": width,
+        "expert_count": experts,
+        "expert_used_count": 8,
+        "attention.head_count": heads,
+        "attention.head_count_kv": key_heads,
+        "attention.key_length": head,
+        "attention.value_length": head,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "rope.freq_base": 1e6,
+        "vocab_size": vocabulary,
+    }
+    metadata = {f"qwen3moe.{key}": value for key, value in keys.items()}
+    tensors = {f"{name}.weight": tensor for name, tensor in tensors.items()}
+    write_gguf(path, "qwen3moe", metadata | {"tokenizer.ggml.model": "none"}, tensors)

@@ -196,6 +196,7 @@ def pinned():
 
 if __name__ == "__main__":
     with moe_cpu.ExpertPool(threads=2) as pool:
+        print("isa", pool.isa, file=sys.stderr)
         for name, results in cases().items():
             if name.startswith(tuple(sys.argv[1:]) or ""):
                 print(name, fingerprint(results(pool)))

@@ -9,7 +9,7 @@ import moe_cpu
 
 PACKAGE = Path(moe_cpu.__file__).parent
 FROM_THE_TOP = [
-    *("cli", "integrations", "bench", "synthetic", "testing", "models", "files", "layers"),
+    *("cli", "bench", "integrations", "synthetic", "testing", "models", "files", "layers"),
     *("engine", "weights", "threads", "kernels", "arrays", "errors"),
 ]
 SOURCES = [path for path in PACKAGE.rglob("*.p[yx]*") if path.suffix != ".pyc"]

@@ -19,6 +19,7 @@ from moe_cpu.arrays import Floats, Ids
 from moe_cpu.bench import cold, ggml
 from moe_cpu.bench.plot import plot_times
 from moe_cpu.bench.race import PEERS, UNCACHED_BYTES, Runner, in_turn, peers, race, roof
+from moe_cpu.cli import bench_llama
 from moe_cpu.cli.common import (
     Report,
     add_architecture,
@@ -63,6 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--cold", action="store_true", help="time experts that are not in RAM, beside the disk"
     )
     add_architecture(parser)
+    bench_llama.add_arguments(parser)
 
 
 def _alike_layers(model: Model) -> list[Experts]:
@@ -162,6 +164,8 @@ def _time_cold(arguments: argparse.Namespace) -> Report:
 def execute(arguments: argparse.Namespace) -> Report:
     if arguments.cold:
         return _time_cold(arguments)
+    if arguments.llama:
+        return bench_llama.execute(arguments)
     if arguments.plot:
         require_extra("plot", "matplotlib")
     stand_in = synthetic.SHAPES["flash-next"]
@@ -224,6 +228,9 @@ def _cold_rows(by_tokens: dict[int, Report]) -> Iterator[list[object]]:
 
 
 def lines(report: Report) -> Iterator[str]:
+    if "tokens_per_second" in report:
+        yield from bench_llama.lines(report)
+        return
     yield f"{report['cpu']}, {report['threads']} threads"
     yield f"{report['model'] or 'Synthetic weights'}: {report['experts']}, top {report['top_k']}"
     yield ""

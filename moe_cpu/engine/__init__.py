@@ -1,5 +1,5 @@
 """Plans, their steps, and the pool that runs them. interface.pxd is the way in from Cython."""
 
-from moe_cpu.engine.pool import ExpertPool, default_pool
+lazy from moe_cpu.engine.pool import ExpertPool, default_pool
 
 __all__ = ["ExpertPool", "default_pool"]

@@ -11,6 +11,7 @@
 from moe_cpu.engine.batches cimport DOWN_PART, GATE_PART, MAX_EXPERT_SETS, UP_PART, ExpertSet
 from moe_cpu.engine.plan cimport *
 from moe_cpu.engine.runner cimport *
+from moe_cpu.engine.steps.attend cimport *
 from moe_cpu.engine.steps.combine cimport add_combine
 from moe_cpu.engine.steps.down cimport add_down_and_sum
 from moe_cpu.engine.steps.fetch cimport add_fetch

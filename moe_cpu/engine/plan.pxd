@@ -18,6 +18,7 @@ cpdef enum StepName:
     READ
     NORMALIZE
     FETCH
+    ATTEND
 
 cdef enum:
     STEP_NAMES = 16  # room for that table

@@ -1,5 +1,5 @@
 # What an ISA's module offers the engine. No kernel keeps state, allocates or starts a thread.
-from libc.stdint cimport int64_t, uint8_t, uint32_t
+from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t
 
 
 cdef enum:
@@ -118,6 +118,61 @@ cdef enum Scoring:
     SIGMOID
     SQRT_SOFTPLUS
 
+cdef enum:
+    CONTEXT_BLOCK = 64  # positions that attention takes at a time
+    PARTIAL_SUMS = 16  # of a query's weights, by position, so that no ISA changes their order
+    MAX_HEAD_WIDTH = 2048
+    VALUE_PANEL = 64  # a query's output is padded to a multiple of this
+
+# Keys or values of one head, from a block's first position on.
+ctypedef struct CacheRows:
+    const Format* format
+    bint is_f16
+    const uint8_t* data
+    size_t stride
+    int width
+
+# Memory to prefetch: `count` runs of `size` bytes.
+ctypedef struct Runs:
+    const uint8_t* data
+    size_t stride
+    size_t size
+    int count
+
+# A query's softmax so far. It is followed by the weighted sum of the values.
+ctypedef struct Softmax:
+    float sums[PARTIAL_SUMS]  # of the weights, exp(score - reference)
+    float reference  # near the largest score
+    float _padding[15]
+
+# Some queries meet one block of a head's context.
+ctypedef struct AttentionBlock:
+    CacheRows keys
+    CacheRows values
+    int positions  # up to CONTEXT_BLOCK
+    int queries
+    const float* query_rows  # keys.width apart
+    const uint16_t** masks  # for each query, float16 from the context's start; or NULL
+    int first_position
+    float scale
+    float soft_cap  # or zero
+    char* states  # for each query a Softmax and its sum, `state_bytes` apart
+    float* scratch  # of `attention_scratch` floats
+    Runs upcoming[2]
+
+
+cdef inline size_t padded_values(int width) noexcept nogil:
+    return ceil_div(width, VALUE_PANEL) * VALUE_PANEL
+
+
+cdef inline size_t state_bytes(int value_width) noexcept nogil:
+    return sizeof(Softmax) + sizeof(float) * padded_values(value_width)
+
+
+cdef inline size_t attention_scratch(int queries, int key_width, int value_width) noexcept nogil:
+    return CONTEXT_BLOCK * (queries + max(<size_t>key_width, padded_values(value_width) + 16))
+
+
 ctypedef struct Kernels:
     int lanes  # rows that a kernel takes at once
     bint (*find_format)(str name, Format* found) except -1
@@ -125,8 +180,11 @@ ctypedef struct Kernels:
         const Format*, const float* values, int rows, int width, uint32_t* out, size_t out_stride
     ) noexcept nogil
     void (*multiply)(const Product*) noexcept nogil
-    void (*dequantize)(const Product*) noexcept nogil
+    void (*dequantize)(const Product*, bint transposed) noexcept nogil
     void (*scale_and_shift)(float* values, int count, float scale, const float* bias) noexcept nogil
     void (*activate)(Activation, const float* gate, float* up, int count) noexcept nogil
     void (*accumulate)(float* total, const float* values, int count, float weight) noexcept nogil
     void (*score)(Scoring, const float* values, float offset, float* out, int count) noexcept nogil
+    void (*attend)(const AttentionBlock*) noexcept nogil
+    # Adds each of `count` states to its total.
+    void (*merge_states)(char* totals, const char* states, int count, int width) noexcept nogil

@@ -22,6 +22,7 @@ include "prepare.pxi"
 include "matmul.pxi"
 include "dequantize.pxi"
 include "elementwise.pxi"
+include "attention.pxi"
 
 
 cdef extern from *:
@@ -66,7 +67,8 @@ cdef bint find_format(str name, Format* found) except -1:
 
 
 cdef Kernels table = Kernels(
-    LANES, find_format, prepare, multiply, dequantize, scale_and_shift, activate, accumulate, score
+    LANES, find_format, prepare, multiply, dequantize, scale_and_shift, activate, accumulate, score,
+    attend, merge_states,
 )
 kernels = PyCapsule_New(&table, NULL, NULL)
 format_names = tuple(KERNEL_ADDRESSES)

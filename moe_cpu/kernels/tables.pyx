@@ -37,13 +37,13 @@ def dequantize(matrices, str type_name, int width, out, size_t column_stride=0):
     memset(&product, 0, sizeof(product))
     product.format, product.width, product.row_count = &format, width, source.shape[1]
     product.row_stride = source.strides[1] if source.shape[1] > 1 else source.shape[2]
-    product.out_stride = column_stride
+    product.out_stride = column_stride or width
     with nogil:
         enter_default_mode(&callers)
         for index in range(source.shape[0]):
             product.rows = <uint8_t*>source.buf + index * source.strides[0]
             product.out = <float*>target.buf + index * product.row_count * width
-            kernels.dequantize(&product)
+            kernels.dequantize(&product, column_stride != 0)
         fesetenv(&callers)
     PyBuffer_Release(&source)
     PyBuffer_Release(&target)

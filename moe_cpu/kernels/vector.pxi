@@ -40,6 +40,8 @@ cdef extern from * nogil:
 
     floats fused(floats, floats, floats)
     floats low_half(words)
+    floats load_halves(const void*)  # LANES float16 in a row
+    bint any_lane(words mask)
     # One float16 from each row, and sixteen.
     floats load_half(Rows, int offset)
     void transpose_halves(Rows, int offset, floats* out)

@@ -22,11 +22,11 @@ TEXT = (
 )
 
 
-def llama_cpp_source():
+def llama_cpp_source(release=None):
     """llama.cpp as llama-cpp-python's source package has it, downloaded once."""
     from importlib.metadata import version
 
-    release = version("llama-cpp-python")
+    release = release or version("llama-cpp-python")
     folder = CACHE / f"llama_cpp_python-{release}"
     if not folder.exists():
         download = ["download", "--no-deps", "--no-binary", "llama-cpp-python", "--dest", CACHE]

@@ -7,10 +7,11 @@ import threading
 from typing import NamedTuple
 
 from moe_cpu.engine.settings import Settings, integer, switch
-from moe_cpu.integrations.llama_cpp import backend, ggml
 from moe_cpu.kernels import supported_types
 from moe_cpu.threads.team import THREAD_LIMIT
-from moe_cpu.weights.formats import FORMATS
+lazy import moe_cpu.integrations.llama_cpp.backend as backend
+lazy import moe_cpu.integrations.llama_cpp.ggml as ggml
+lazy from moe_cpu.weights.formats import FORMATS
 
 __all__ = ["register"]
 
@@ -48,7 +49,7 @@ def install(library: ctypes.CDLL) -> int | None:
             raise ggml.UnknownBuildError(
                 f"it does not export {name}, as in ik_llama.cpp or a static build"
             )
-        return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+        return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
 
     with _installing:
         if backend.registry():

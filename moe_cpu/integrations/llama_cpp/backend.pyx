@@ -17,6 +17,7 @@ from libc.string cimport memset, strcmp
 
 from moe_cpu.engine.plan cimport NO_MEMORY, SUCCEEDED, Plan, Status
 from moe_cpu.engine.runner cimport Engine, Window, free_engine, new_engine, run_window
+from moe_cpu.integrations.llama_cpp.attention cimport plan_attention
 from moe_cpu.integrations.llama_cpp.experts cimport plan_experts
 from moe_cpu.integrations.llama_cpp.ggml cimport *
 from moe_cpu.integrations.llama_cpp.matmuls cimport *
@@ -158,6 +159,8 @@ cdef int plan_nodes(const Graph* graph, int first, Replacement* ours) noexcept n
     ours.first, ours.is_one_matmul_id = node, False
     if operation_of(node) == MUL_MAT:
         return plan_matmuls(graph, first, settings.fuse, &ours.plan, &ours.window)
+    if operation_of(node) == FLASH_ATTN_EXT and settings.attention:
+        return first + 1 if plan_attention(node, &ours.plan, &ours.window) else 0
     if operation_of(node) == MUL_MAT_ID:
         if settings.fuse:
             end = plan_experts(graph, first, &ours.plan, &ours.window)
@@ -231,7 +234,7 @@ cdef Backend* init_backend(Device* device, const char* parameters) noexcept nogi
 
 
 cdef void* find_procedure(Registry* registry, const char* name) noexcept nogil:
-    """Without extra buffer types, llama.cpp repacks nothing, and weights stay in the mapped file."""
+    """Without extra buffer types, llama.cpp repacks nothing, and weights stay in their file."""
     if strcmp(name, "ggml_backend_dev_get_extra_bufts") == 0:
         return NULL
     return ggml_registry.get_proc_address(registry, name)

@@ -292,3 +292,54 @@ def bind(find_address, str isa, formats):
         read_operations(&sample)
     finally:
         (<OfPointer>function("ggml_free"))(sample.context)
+
+
+def declarations():
+    """What we assume, as C expressions and their values, for a test against ggml's headers."""
+    cdef Node* node = NULL
+    cdef Graph* graph = NULL
+    cdef Backend* backend = NULL
+    cdef Device* device = NULL
+    cdef Registry* registry = NULL
+    cdef Custom* custom = NULL
+    offsets = {
+        "tensor": dict(
+            buffer=<size_t>&node.buffer, ne=<size_t>node.ne, nb=<size_t>node.nb,
+            op=<size_t>&node.op, op_params=<size_t>node.op_params, flags=<size_t>&node.flags,
+            src=<size_t>node.src, view_src=<size_t>&node.view_src, data=<size_t>&node.data,
+            view_offs=<size_t>&node.view_offs, extra=<size_t>&node.extra,
+        ),
+        "cgraph": {
+            "n_nodes": <size_t>&graph.n_nodes, "nodes": <size_t>&graph.nodes,
+            "use_counts": <size_t>&graph.use_counts,
+            "visited_hash_set.size": <size_t>&graph.hash_size,
+            "visited_hash_set.used": <size_t>&graph.hash_used,
+            "visited_hash_set.keys": <size_t>&graph.hash_keys,
+        },
+        "backend": {
+            "iface.graph_compute": <size_t>&backend.graph_compute,
+            "iface.graph_optimize": <size_t>&backend.graph_optimize,
+            "device": <size_t>&backend.device,
+        },
+        "backend_device": {
+            "iface.init_backend": <size_t>&device.init_backend,
+            "iface.supports_op": <size_t>&device.supports_op, "reg": <size_t>&device.reg,
+        },
+        "backend_reg": {
+            "iface.get_device_count": <size_t>&registry.get_device_count,
+            "iface.get_proc_address": <size_t>&registry.get_proc_address,
+        },
+        "custom_op_params": {
+            "n_tasks": <size_t>&custom.n_tasks, "userdata": <size_t>&custom.userdata
+        },
+    }
+    return {
+        f"offsetof(struct ggml_{name}, {field})": offset
+        for name, fields in offsets.items() for field, offset in fields.items()
+    } | {
+        "sizeof(struct ggml_tensor)": sizeof(Node),
+        "sizeof(struct ggml_backend_reg)": sizeof(Registry),
+        "GGML_TENSOR_FLAG_OUTPUT": FLAG_OUTPUT,
+        "GGML_TENSOR_FLAG_COMPUTE": FLAG_COMPUTE,
+        "GGML_BACKEND_BUFFER_USAGE_WEIGHTS": USAGE_WEIGHTS,
+    }

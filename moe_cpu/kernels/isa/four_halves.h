@@ -6,6 +6,14 @@ OP words choose_bytes(words selector, int bit, words if_set, words if_clear) {
     return (if_clear & is_clear) | (if_set & ~is_clear);
 }
 
+OP int any_lane(words mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
+
+OP floats load_halves(const void *p) {
+    uint16_t halves __attribute__((vector_size(8)));
+    memcpy(&halves, p, sizeof halves);
+    return low_half(__builtin_convertvector(halves, words));
+}
+
 OP floats load_half(Rows rows, int offset) {
     words v = {0};
     for (int lane = 0; lane < LANES; lane++) v[lane] = read_half(row_at(rows, lane, offset));

@@ -32,6 +32,7 @@ OP words join_parts(const eight_halves *parts) {
     return (words)_mm512_inserti64x4(first, join_eights(parts + 2), 1);
 }
 OP narrow low_halves(words v) { return _mm512_cvtepi32_epi16((raw)v); }
+OP int any_lane(words mask) { return _mm512_test_epi32_mask((raw)mask, (raw)mask) != 0; }
 OP words choose_bytes(words selector, int bit, words if_set, words if_clear) {
     __mmask64 is_set = _mm512_test_epi8_mask((raw)selector, (raw)splat_word(0x01010101u << bit));
     return (words)_mm512_mask_blend_epi8(is_set, (raw)if_clear, (raw)if_set);
@@ -49,6 +50,7 @@ OP narrow lower(raw v) { return _mm256_castsi256_si128(v); }
 OP narrow upper(raw v) { return _mm256_extracti128_si256(v, 1); }
 OP narrow join_eights(const eight_halves *e) { return (narrow)e[0]; }
 OP words join_parts(const eight_halves *parts) { return (words)_mm256_set_m128i((__m128i)parts[1], (__m128i)parts[0]); }
+OP int any_lane(words mask) { return _mm256_movemask_ps((__m256)mask) != 0; }
 OP narrow low_halves(words v) {
     raw halves = _mm256_shuffle_epi8((raw)v, _mm256_set1_epi64x(0x0D0C090805040100));
     return lower(_mm256_permute4x64_epi64(halves, 8));
@@ -61,6 +63,11 @@ OP words choose_bytes(words selector, int bit, words if_set, words if_clear) {
 OP floats fused(floats a, floats b, floats c) { return X86(fmadd_ps)(a, b, c); }
 OP words larger(words a, words b) { return (words)X86(max_epi32)((raw)a, (raw)b); }
 OP floats low_half(words v) { return X86(cvtph_ps)(low_halves(v)); }
+OP floats load_halves(const void *p) {
+    narrow halves;
+    memcpy(&halves, p, sizeof halves);
+    return X86(cvtph_ps)(halves);
+}
 
 /* On its own, or GCC inserts into the last block's register, which chains all the blocks. */
 OP eight_halves load_eight(Rows rows, int row, int offset) {
