@@ -5,10 +5,10 @@ cdef enum:
     FIRST_SEED = 4096  # is added to every stored seed
 
 cdef uint32_t TRELLIS_STEPS[8]  # what takes a seed to each of its states; doubled for odd weights
-cdef uint32_t BYTE_SUM_FACTORS[2]  # as activations: four times 1, and four times -128
+cdef uint32_t BYTE_SUM_FACTORS[4]  # as activations, of which dot4 may load four words
 
 TRELLIS_STEPS = [codebooks.TRELLIS_MULTIPLIER ** (k + 1) << k % 2 & 0xFFFFFFFF for k in range(8)]
-BYTE_SUM_FACTORS = [0x01010101, 0x80808080]
+BYTE_SUM_FACTORS = [0x01010101, 0x80808080, 0, 0]  # four times 1, and four times -128
 
 
 cdef inline words two_levels(words seed, int first) noexcept nogil:
