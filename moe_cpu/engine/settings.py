@@ -4,10 +4,10 @@ import numbers
 import os
 from typing import NamedTuple, Self
 
-from moe_cpu.engine.calibration import one_stream_is_faster
 from moe_cpu.kernels import available_isas
 from moe_cpu.threads.cores import default_threads
 from moe_cpu.threads.team import THREAD_LIMIT
+lazy from moe_cpu.engine.calibration import one_stream_is_faster
 
 MAX_NT_GUARD = 8
 MAX_SPIN_US = 1_000_000

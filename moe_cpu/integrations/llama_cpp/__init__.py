@@ -25,9 +25,9 @@ class Toggles(NamedTuple):
     attention: bool
 
 
-def read_toggles() -> Toggles:
+def read_toggles(linear_prefetch: bool | None = None) -> Toggles:
     return Toggles(
-        Settings.read(),
+        Settings.read(linear_prefetch=linear_prefetch),
         integer("threads", None, THREAD_LIMIT, 1, THREAD_LIMIT),
         switch("fuse", None, True),
         switch("attention", None, True),

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from moe_cpu.engine.settings import switch
 from moe_cpu.errors import printable
 from moe_cpu.integrations.llama_cpp import read_toggles, say
 from moe_cpu.integrations.llama_cpp.interpreter import python_variables
@@ -74,7 +75,7 @@ def _watch(program: str) -> str:
 
 def execute(command: Sequence[str]) -> NoReturn:
     """The program keeps this process's id, so signals reach it and its exit status is ours."""
-    read_toggles()
+    read_toggles(switch("linear_prefetch", None, False))  # checks them, and measures nothing
     if shutil.which(command[0]) is None:
         raise FileNotFoundError(f"{printable(command[0])} is not a program, or is not on the PATH")
     try:
