@@ -96,7 +96,8 @@ class BuildChangedModules(build_ext):
                 (in_c,) = cythonize(
                     extension, build_dir="build/cython", compiler_directives=DIRECTIVES, force=True
                 )
-            super().build_extension(in_c)
+            extension.sources = in_c.sources
+            super().build_extension(extension)
             KEPT_MODULES.mkdir(parents=True, exist_ok=True)
             built.copy(kept.with_suffix(".new")).replace(kept)
         built.parent.mkdir(parents=True, exist_ok=True)

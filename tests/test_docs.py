@@ -62,6 +62,6 @@ def test_the_recipe_for_pruning_runs(tmp_path):
 
 def test_the_readmes_python_runs(tmp_path):
     path = write(tmp_path / "model.gguf", keys(), block(3))
-    source = re.search(r"```python\n(.*?)```", read("README.md"), re.S)[1]
+    source = re.findall(r"```python\n(.*?)```", read("README.md"), re.S)[-1]
     process = script(source.replace('"model.gguf"', "sys.argv[1]"), path)
     assert process.stdout.startswith("(4, 128)")

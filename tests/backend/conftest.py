@@ -70,8 +70,11 @@ class Outcome(NamedTuple):
 
 @pytest.fixture(scope="session")
 def decode(build, tmp_path_factory):
+    return decoder(build, tmp_path_factory.mktemp("decode"))
+
+
+def decoder(build, folder):
     """Runs models through decode.c, built for this llama.cpp."""
-    folder = tmp_path_factory.mktemp("decode")
     program, libraries = folder / "decode", ["-lllama", "-lggml", "-lggml-base", "-lm"]
     flags = [
         f"-I{build.include}",

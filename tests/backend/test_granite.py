@@ -17,7 +17,7 @@ llama_cpp = pytest.importorskip("llama_cpp")
 
 import moe_cpu  # noqa: E402
 from moe_cpu.testing.reference import relative_error  # noqa: E402
-from tests.backend.conftest import run  # noqa: E402
+from tests.backend.conftest import decoder, find_build, run  # noqa: E402
 from tests.real import granite  # noqa: E402
 from tests.support import ROOT  # noqa: E402
 
@@ -30,15 +30,23 @@ def path():
     return granite.gguf_path("Q4_K_M")
 
 
-def test_perplexity_is_within_half_a_percent_of_stock(build, decode, path):
-    """Over 4,096 tokens. conda-forge's build is too slow for that without us, and gets fewer."""
+@pytest.fixture(scope="module")
+def tokens(path):
     text = " ".join(" ".join(topics[name].split()) for name in ("objects", "execmodel", "types"))
-    tokens = llama_cpp.Llama(str(path), vocab_only=True, verbose=False).tokenize(text.encode())
-    tokens = tokens[: {2: 512, 3: 4096}[build.api]]
-    ours, stock = (decode([path], tokens, on, THREADS=THREADS).results[path][-1] for on in (1, 0))
-    print(f"perplexity {np.exp(ours):.4f}, and {np.exp(stock):.4f} in stock")
-    assert stock < 3.5
-    assert np.exp(ours - stock) == pytest.approx(1, abs=0.005)
+    return llama_cpp.Llama(str(path), vocab_only=True, verbose=False).tokenize(text.encode())[:4096]
+
+
+@pytest.fixture(scope="module")
+def stock_loss(path, tokens, tmp_path_factory):
+    """From llama-cpp-python's build, since conda-forge's would take ten minutes without us."""
+    decode = decoder(find_build(3), tmp_path_factory.mktemp("stock"))
+    return decode([path], tokens, ours=False, THREADS=THREADS).results[path][-1]
+
+
+def test_perplexity_of_4096_tokens_is_within_half_a_percent(decode, path, tokens, stock_loss):
+    loss = decode([path], tokens, THREADS=THREADS).results[path][-1]
+    assert (len(tokens), stock_loss < 3) == (4096, True)
+    assert np.exp(loss) == pytest.approx(np.exp(stock_loss), rel=0.005)
 
 
 def test_a_server_with_a_draft_model_answers_concurrent_chats_and_stops_on_ctrl_c(programs, path):
