@@ -23,6 +23,8 @@ cdef enum:
     # A window holds this much of what it has had read: enough to keep a disk busy.
     MOST_HELD_BYTES = 128 << 20
     SHARE_HELD = 8  # and at most this part of the arena
+    SEEMS_WARM = 48  # matrices of a mapped file that were in RAM at their first use, in a row
+    WARM_SAMPLE = 16  # after which one in this many is looked up
 
 cdef enum NeedState:
     UNMET
@@ -129,6 +131,25 @@ cdef inline Entry* counted_entry(const Fetch* fetch, int index, int slot) noexce
     return NULL if index and need.entries[slot] == (need - 1).entries[slot] else need.entries[slot]
 
 
+cdef size_t page_in_if_absent(
+    Cache* cache, const uint8_t* start, size_t size, bint is_whole
+) noexcept nogil:
+    """Returns the absent bytes. Asking is a system call, so a file that seems warm is sampled."""
+    cdef size_t missing = 0
+    cache.found_in_a_row += 1
+    if cache.found_in_a_row > SEEMS_WARM and cache.found_in_a_row % WARM_SAMPLE:
+        return 0
+    unlock_caches()
+    if bytes_not_paged_in(start + size // 2, 1):
+        missing = bytes_not_paged_in(start, size)
+        if not is_whole:
+            start_paging_in(start, size)
+    lock_caches()
+    if missing:
+        cache.found_in_a_row = 0
+    return missing
+
+
 cdef void page_in_new_experts(Fetch* fetch, const Batches* batches) noexcept nogil:
     """For a model that is only mapped. An entry is taken to stay in RAM after its first use.
 
@@ -150,11 +171,7 @@ cdef void page_in_new_experts(Fetch* fetch, const Batches* batches) noexcept nog
                 part = slot if index < batches.count else <int>DOWN_PART
                 start = batches.items[index % batches.count].weights[part]
                 start -= fetch.needs[index].offsets[slot]
-                unlock_caches()
-                missing = bytes_not_paged_in(start, entry.stack.expert_bytes)
-                if not is_whole:
-                    start_paging_in(start, entry.stack.expert_bytes)
-                lock_caches()
+                missing = page_in_if_absent(fetch.cache, start, entry.stack.expert_bytes, is_whole)
             counts.hits += missing == 0
             counts.misses += missing > 0
             counts.bytes_read += missing

@@ -85,6 +85,7 @@ ctypedef struct Cache:
     Arena arena
     Entry* entries
     size_t entry_count
+    int64_t found_in_a_row  # entries of a mapped file that were in RAM at their first use
     double use_heat  # what one token's use adds to an entry's heat
     # A turn is a layer's work on some tokens: one window, or one for each of its tensors.
     int64_t turn
