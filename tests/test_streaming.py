@@ -1,5 +1,7 @@
 """Experts that are read from disk through a cache: the same bits, and only the bytes needed."""
 
+import gc
+import json
 import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +11,7 @@ import pytest
 
 import moe_cpu
 from moe_cpu import ExpertPool, synthetic
+from moe_cpu.cli import info, main
 from moe_cpu.models import budget
 from moe_cpu.synthetic import Shape, random_routing, random_tensor
 from tests.support import block, keys, same_bits, shared_expert, tokens, write, write_shards
@@ -246,6 +249,14 @@ def test_a_cache_takes_only_memory_that_is_there(monkeypatch, limit, experts, si
     assert found == (size and size * 10**9)
 
 
+def test_two_models_are_not_promised_the_same_memory(path, monkeypatch):
+    gc.collect()
+    monkeypatch.setattr(budget, "available_memory", lambda: 10_000_000)
+    monkeypatch.setattr(budget, "_LEAST_DEFAULT", 0)
+    first, second = moe_cpu.load(path), moe_cpu.load(path)
+    assert 7e6 < first.memory < first.memory + second.memory < 10e6
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="cgroups")
 def test_available_memory_is_within_the_containers_limit(tmp_path):
     files = {
@@ -259,3 +270,25 @@ def test_available_memory_is_within_the_containers_limit(tmp_path):
     assert budget.available_memory(tmp_path) == 800 * 1024
     (tmp_path / "sys/fs/cgroup/app/memory.max").write_text("500000\n")
     assert budget.available_memory(tmp_path) == 400_000
+
+
+def test_info_expects_the_speed_of_what_it_reads_from(path, capsys, monkeypatch):
+    monkeypatch.setattr(info, "ram_bandwidth", lambda _: 1e9)
+    read = LAYERS * (2 * EXPERT_BYTES + 32 * 256 * 4)
+    assert main(["info", str(path)]) == 0
+    assert f"Expect: up to {1e9 / read:,.1f} tokens/s" in capsys.readouterr().out
+    monkeypatch.setenv("MOE_CPU_MEMORY", str(LAYER_BYTES))
+    main(["info", str(path), "--json"])
+    speed = json.loads(capsys.readouterr().out)["model"]["speed"]
+    missed = 3 * 2 * EXPERT_BYTES
+    assert speed["disk_bytes_per_token"] == missed
+    seconds = missed / speed["disk_bytes_per_second"] + (read - missed) / 1e9
+    assert speed["tokens_per_second"] == pytest.approx(1 / seconds)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="drops pages from the page cache")
+def test_bench_cold_counts_the_bytes_that_each_way_reads(path, capsys):
+    assert main(["bench", "--cold", str(path), "--rounds", "1", "--json"]) == 0
+    for row in json.loads(capsys.readouterr().out)["cold_by_tokens"].values():
+        assert row["streamed"]["bytes_ratio"] <= 1.01 * row["direct reads"]["bytes_ratio"] < 1.2
+        assert row["warm"]["bytes_ratio"] < 0.1

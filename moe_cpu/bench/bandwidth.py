@@ -6,10 +6,10 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from moe_cpu.engine.streaming.expert_cache import READER_COUNT, SECTOR_BYTES
 from moe_cpu.layers.experts import Experts
 from moe_cpu.weights.tensor import Tensor
 
+type Range = tuple[int, int, int]  # a file's number, an offset and a size
+
+_HUGE_PAGE_BYTES = 2 << 20
 _PROBE_BYTES = 64 << 20
 _PROBE_READ_BYTES = 1 << 20
 
@@ -33,25 +36,19 @@ class DirectReader(contextlib.ExitStack):
         everyone = threading.Barrier(READER_COUNT)
         list(self._threads.map(lambda _: everyone.wait(), range(READER_COUNT)))  # starts them
 
-    def __enter__(self) -> Self:
-        return self
-
-    def prepare(self, ranges: Sequence[tuple[int, int, int]]) -> Callable[[], object]:
-        """What reads them all. A range is a file's number, an offset and a size."""
+    def prepare(self, ranges: Sequence[Range]) -> Callable[[], object]:
+        """What reads them all."""
         room = (max(size for _, _, size in ranges) // SECTOR_BYTES + 2) * SECTOR_BYTES
-        memory, left = (
-            memoryview(residency.new_arena(READER_COUNT * room + (2 << 20))),
-            iter(ranges),
-        )
+        memory = memoryview(residency.new_arena(READER_COUNT * room + _HUGE_PAGE_BYTES))
 
-        def read(reader: int) -> None:
+        def read(left: Iterator[Range], reader: int) -> None:
             for file, offset, size in left:
                 start, descriptor = offset - offset % SECTOR_BYTES, self._files[file].descriptor
                 size = -((start - offset - size) // SECTOR_BYTES) * SECTOR_BYTES
                 if sys.platform != "win32" and descriptor is not None:
                     os.preadv(descriptor, [memory[reader * room :][:size]], start)
 
-        return lambda: list(self._threads.map(read, range(READER_COUNT)))
+        return lambda: list(self._threads.map(partial(read, iter(ranges)), range(READER_COUNT)))
 
 
 def _least_seconds(call: Callable[[], object], tries: int) -> float:
@@ -63,14 +60,16 @@ def _least_seconds(call: Callable[[], object], tries: int) -> float:
     return min(times)
 
 
-def ram_bandwidth(pool: ExpertPool) -> float:
-    """Bytes per second on the pool's threads, over more bytes than their caches hold."""
-    count, size = min(4 + 2 * pool.threads, 16), 2048
+@cache
+def ram_bandwidth(threads: int) -> float:
+    """Bytes per second, over more bytes than the threads' caches hold."""
+    count, size = min(2 + threads, 32), 2048
     shape = (count, size, size)
     stacks = [Tensor(np.ones(shape, np.float32), "F32", shape) for _ in range(2)]
-    experts = Experts(None, *stacks, activation="relu2", pool=pool)
-    read, ids = roof(experts), np.arange(count)[None]
-    return experts.nbytes / _least_seconds(lambda: read(None, ids, None), 3)
+    with ExpertPool(threads) as pool:
+        experts = Experts(None, *stacks, activation="relu2", pool=pool)
+        read, ids = roof(experts), np.arange(count)[None]
+        return experts.nbytes / _least_seconds(lambda: read(None, ids, None), 5)
 
 
 def disk_bandwidth(path: Path) -> float | None:
@@ -93,6 +92,6 @@ def disk_bandwidth(path: Path) -> float | None:
             count = _PROBE_BYTES // _PROBE_READ_BYTES
             ranges = [(0, index * (size // count), _PROBE_READ_BYTES) for index in range(count)]
             disk = stack.enter_context(DirectReader([(path, descriptor)]))
-            return _PROBE_BYTES / min(_least_seconds(disk.prepare(ranges), 1) for _ in range(2))
+            return _PROBE_BYTES / _least_seconds(disk.prepare(ranges), 3)
         except OSError:
             return None

@@ -15,7 +15,7 @@ import numpy as np
 from moe_cpu import synthetic
 from moe_cpu.arrays import Floats, Ids
 from moe_cpu.bench import ggml
-from moe_cpu.bench.bandwidth import DirectReader
+from moe_cpu.bench.bandwidth import DirectReader, Range
 from moe_cpu.engine import ExpertPool, residency
 from moe_cpu.files.contents import Contents
 from moe_cpu.models.model import Model
@@ -32,7 +32,7 @@ class Timing(NamedTuple):
     bytes_ratio: float  # of those read from the disk to those needed
 
 
-def _bytes_from_disk() -> int:
+def bytes_from_disk() -> int:
     return int(Path("/proc/self/io").read_text().split("read_bytes:")[1].split()[0])
 
 
@@ -53,20 +53,20 @@ class ColdRace:
         rng, timings = np.random.default_rng(tokens), defaultdict(list)
         for _ in range(rounds):
             block, window = int(rng.choice(layers)), synthetic.random_routing(rng, tokens, shape)
-            ranges = self._ranges(block, set(window[1].flat))
+            ranges = self._ranges(block, set(window[1].ravel().tolist()))
             for name, call in self._runners(block, window, ranges):
                 if name != WARM:
                     self._page_out(block)
-                before, start = _bytes_from_disk(), time.perf_counter()
+                before, start = bytes_from_disk(), time.perf_counter()
                 call()
-                seconds, read = time.perf_counter() - start, _bytes_from_disk() - before
+                seconds, read = time.perf_counter() - start, bytes_from_disk() - before
                 timings[name].append((seconds, read / sum(size for _, _, size in ranges)))
         return {
             name: Timing(*map(statistics.median, zip(*values, strict=True)))
             for name, values in timings.items()
         }
 
-    def _ranges(self, block: int, experts: set[int]) -> list[tuple[int, int, int]]:
+    def _ranges(self, block: int, experts: set[int]) -> list[Range]:
         return [
             (tensor.file, tensor.offset + index * tensor.expert_bytes, tensor.expert_bytes)
             for tensor in self._store.tensors_of(block)
@@ -84,7 +84,7 @@ class ColdRace:
         return Model(contents, self._architecture, self._pool, store(contents))
 
     def _runners(
-        self, block: int, window: Window, ranges: list[tuple[int, int, int]]
+        self, block: int, window: Window, ranges: list[Range]
     ) -> Iterator[tuple[str, Callable[[], object]]]:
         with DirectReader([(w.path, w.descriptor) for w in self._contents.watches]) as disk:
             yield ROOF, disk.prepare(ranges)

@@ -7,13 +7,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+from moe_cpu.bench.bandwidth import disk_bandwidth, ram_bandwidth
 from moe_cpu.cli.common import Report, add_architecture, ranges, size, table
 from moe_cpu.engine import ExpertPool
 from moe_cpu.errors import ModelError
 from moe_cpu.files.contents import Contents
 from moe_cpu.kernels import available_isas
-from moe_cpu.models.budget import container_memory, physical_memory
-from moe_cpu.models.footprint import footprint
+from moe_cpu.models.budget import cache_size, container_memory, memory_limit, physical_memory
+from moe_cpu.models.footprint import Footprint, footprint
 from moe_cpu.models.model import Model
 
 
@@ -62,7 +63,23 @@ def _memory() -> Report:
     return {"memory_bytes": physical, "memory_of": "machine"}
 
 
-def _model(contents: Contents, model: Model, memory: int) -> Report:
+def _speed(needs: Footprint, path: Path, pool: ExpertPool) -> Report:
+    """Decoding takes as long as its reads. Every expert is taken to be as likely as another."""
+    cache = cache_size(memory_limit(None), needs.routed, needs.total - needs.routed)
+    ram, disk = ram_bandwidth(pool.threads), disk_bandwidth(path) if cache else None
+    from_disk = round(needs.read_of_routed * (1 - cache / needs.routed)) if cache else 0
+    seconds = (needs.read_by_moe_layers + needs.read_by_the_rest - from_disk) / ram
+    seconds += from_disk / disk if disk else 0
+    return {
+        "cache_bytes": cache,
+        "disk_bytes_per_token": from_disk,
+        "ram_bytes_per_second": ram,
+        "disk_bytes_per_second": disk,
+        "tokens_per_second": 1 / seconds if seconds and (disk or not cache) else None,
+    }
+
+
+def _model(contents: Contents, model: Model, memory: int, pool: ExpertPool) -> Report:
     sizes: Counter[str] = Counter()
     for tensor in model.tensors.values():
         sizes[tensor.type] += tensor.nbytes
@@ -81,6 +98,7 @@ def _model(contents: Contents, model: Model, memory: int) -> Report:
         "fits": needs and needs.total <= memory,
         "moe_bytes_per_token": needs and needs.read_by_moe_layers,
         "other_bytes_per_token": needs and needs.read_by_the_rest,
+        "speed": needs and _speed(needs, model.path, pool),
         "layers": [_layer(model, index) for index in model.layers],
     }
 
@@ -93,7 +111,7 @@ def execute(arguments: argparse.Namespace) -> Report:
         if arguments.model is not None:
             contents = Contents(arguments.model, unfinished=True)
             with Model(contents, arguments.architecture, pool) as model:
-                report["model"] = _model(contents, model, report["memory_bytes"])
+                report["model"] = _model(contents, model, report["memory_bytes"], pool)
         return report
 
 
@@ -114,6 +132,22 @@ def _needs(report: Report) -> Iterator[str]:
         yield f"Fits in memory: yes, {needed} leave {spare} of {there} for everything else"
     else:
         yield f"Fits in memory: no, {needed} exceed {there}, so it runs at the speed of the disk"
+    yield from _expectation(model["speed"])
+
+
+def _expectation(speed: Report) -> Iterator[str]:
+    rate, ram = speed["tokens_per_second"], f"RAM at {size(speed['ram_bytes_per_second'])}/s"
+    if speed["cache_bytes"] is None:
+        if rate:
+            yield f"Expect: up to {rate:,.1f} tokens/s, from {ram}"
+        return
+    yield (
+        f"Streams: through a cache of {size(speed['cache_bytes'])}, "
+        f"so a token reads about {size(speed['disk_bytes_per_token'])} from disk"
+    )
+    if rate:
+        disk = f"disk at {size(speed['disk_bytes_per_second'])}/s"
+        yield f"Expect: about {rate:,.1f} tokens/s, from {disk} and {ram}"
 
 
 def lines(report: Report) -> Iterator[str]:

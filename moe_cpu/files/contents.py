@@ -7,7 +7,7 @@ from pathlib import Path
 from moe_cpu.errors import ModelError
 from moe_cpu.files.folders import only_model_in
 from moe_cpu.files.purposes import OF_MOE, companion_kind
-from moe_cpu.files.shards import missing_shard, open_shards
+from moe_cpu.files.shards import Shards, missing_shard, open_shards
 from moe_cpu.files.signatures import DOWNLOAD_AGAIN
 from moe_cpu.files.tensors import as_if_whole, map_tensors
 from moe_cpu.weights.tensor import Tensor
@@ -23,11 +23,11 @@ class Contents(dict[str, Tensor]):
     That is only for describing a download.
     """
 
-    def __init__(self, location: str | os.PathLike[str], unfinished: bool = False) -> None:
-        path = Path(os.path.expanduser(os.fsdecode(location)))
-        if os.path.isdir(path):
-            path = only_model_in(path)
-        found, self.missing_shards = open_shards(path, unfinished)
+    def __init__(self, location: str | os.PathLike[str] | Shards, unfinished: bool = False) -> None:
+        if not isinstance(location, Shards):
+            path = Path(os.path.expanduser(os.fsdecode(location)))
+            location = open_shards(only_model_in(path) if os.path.isdir(path) else path, unfinished)
+        found, self.missing_shards = location
         headers = [as_if_whole(header) for header in found] if unfinished else found
         self.missing_bytes = sum(len(h.data) for h in headers) - sum(len(h.data) for h in found)
         self.companion = companion_kind(headers)

@@ -18,6 +18,8 @@ class Footprint(NamedTuple):
     total: int
     read_by_moe_layers: int  # for one token
     read_by_the_rest: int  # attention, dense layers and the head; not the KV cache
+    routed: int = 0  # all the routed experts
+    read_of_routed: int = 0  # which is part of `read_by_moe_layers`
 
 
 def _routed_share(contents: Contents, index: int) -> float:
@@ -34,17 +36,19 @@ def _routed_share(contents: Contents, index: int) -> float:
 
 def _of_block(contents: Contents, index: int) -> Footprint:
     tensors, moe = contents.blocks[index], contents.moe_tensors(index)
-    share, in_moe, in_rest = _routed_share(contents, index), 0, 0
+    routed = in_moe = in_rest = 0
     for name, tensor in tensors.items():
         if any(word in name for word in _LOOKED_UP):
             continue
         if name not in moe:
             in_rest += tensor.nbytes
         elif "exps." in name or roles.OF_ONE_EXPERT.fullmatch(name):
-            in_moe += round(tensor.nbytes * share)
+            routed += tensor.nbytes
         else:
             in_moe += tensor.nbytes
-    return Footprint(sum(tensor.nbytes for tensor in tensors.values()), in_moe, in_rest)
+    total = sum(tensor.nbytes for tensor in tensors.values())
+    chosen = round(routed * _routed_share(contents, index))
+    return Footprint(total, in_moe + chosen, in_rest, routed, chosen)
 
 
 def footprint(contents: Contents) -> Footprint | None:
@@ -72,4 +76,6 @@ def footprint(contents: Contents) -> Footprint | None:
         sum(outside.values()) + sum(block.total for block in blocks.values()),
         sum(block.read_by_moe_layers for block in run),
         sum(read.values()) + sum(block.read_by_the_rest for block in run),
+        sum(block.routed for block in blocks.values()),
+        sum(block.read_of_routed for block in run),
     )

@@ -3,10 +3,12 @@
 import contextlib
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 
 from moe_cpu.engine import residency
 from moe_cpu.engine.builder import PlanBuilder
+from moe_cpu.engine.settings import switch
 from moe_cpu.engine.streaming.expert_cache import SECTOR_BYTES, Attachment, ExpertCache
 from moe_cpu.engine.streaming.layout import LayerLayout, RouterPlan, SourceFile, TensorLayout
 from moe_cpu.files.contents import Contents
@@ -19,6 +21,13 @@ from moe_cpu.weights.tensor import Tensor
 
 # The cache holds this many of the largest entry, so that any two find room.
 _LEAST_ENTRIES = 4
+_MOST_EXPERTS = 1 << 20  # in a tensor. Each has an entry, so a larger one is left to its mapping
+_cache_sizes: weakref.WeakKeyDictionary[ExpertCache, int] = weakref.WeakKeyDictionary()
+
+
+def _promised_bytes() -> int:
+    """What the open caches have yet to fill, and the system still counts as available."""
+    return sum(size - cache.resident_bytes for cache, size in list(_cache_sizes.items()))
 
 
 def routed_tensors(contents: Contents, block: int) -> Iterator[tuple[Tensor, int]]:
@@ -26,7 +35,7 @@ def routed_tensors(contents: Contents, block: int) -> Iterator[tuple[Tensor, int
     for name, tensor in contents.moe_tensors(block).items():
         if isinstance(tensor, UnusableTensor):
             continue
-        if len(tensor.shape) == 3 and "_exps." in name:
+        if len(tensor.shape) == 3 and "_exps." in name and tensor.shape[0] <= _MOST_EXPERTS:
             yield tensor, 0
         match = roles.OF_ONE_EXPERT.fullmatch(name)
         if match and len(tensor.shape) == 2 and int(match[2]) < len(contents):
@@ -47,16 +56,24 @@ class ExpertStore:
     """A model's routed experts. `size` is the bytes of their cache, or None if they are mapped.
 
     `limit` bounds the RAM that they take. With `maps`, they are mapped even if they do not fit.
+    `used` gives the part of each file that a host keeps on the CPU, where that is not all of it.
     """
 
-    def __init__(self, contents: Contents, limit: int | None, maps: bool = False) -> None:
-        self._contents, self.limit = contents, limit
+    def __init__(
+        self,
+        contents: Contents,
+        limit: int | None,
+        maps: bool = False,
+        used: Sequence[range] | None = None,
+    ) -> None:
+        self._contents, self.limit, self._used = contents, limit, used
         layers = (LayerLayout(block, self.tensors_of(block)) for block in contents.moe_blocks())
         self._layers = [layer for layer in layers if layer.tensors]
         self._tensors = [tensor for layer in self._layers for tensor in layer.tensors]
         self.files = {tensor.file for tensor in self._tensors}  # the shards that hold experts
         self.expert_bytes = sum(tensor.nbytes for tensor in self._tensors)
-        other_bytes = sum(tensor.nbytes for tensor in contents.values()) - self.expert_bytes
+        sizes = map(len, used) if used else (tensor.nbytes for tensor in contents.values())
+        other_bytes = sum(sizes) - self.expert_bytes + _promised_bytes()
         self.size = None if maps else cache_size(limit, self.expert_bytes, other_bytes)
         if limit is not None and limit < self.expert_bytes:
             self._check_limit(limit)
@@ -72,11 +89,10 @@ class ExpertStore:
         contents = self._contents
         if self.size is None:
             return ExpertCache([SourceFile(path) for path in contents.paths], self._layers, None)
-        layers = []
-        for layer in self._layers:
+        layers = self._layers.copy()
+        for position, layer in enumerate(layers if switch("guess", None, True) else ()):
             with contextlib.suppress(ValueError):
-                layer = layer._replace(router=_router_plan(router_of(layer.block)))
-            layers.append(layer)
+                layers[position] = layer._replace(router=_router_plan(router_of(layer.block)))
         with contextlib.ExitStack() as closing:
             files = [
                 residency.open_uncached(watch.path, watch.descriptor, closing)
@@ -84,7 +100,9 @@ class ExpertStore:
             ]
             for file in self.files:
                 self._page_out(file, 0, sys.maxsize, None)
-            return ExpertCache(files, layers, residency.new_arena(self.size))
+            cache = ExpertCache(files, layers, residency.new_arena(self.size))
+        _cache_sizes[cache] = self.size
+        return cache
 
     def attach(
         self, cache: ExpertCache, file: int, address: int, size: int, offset: int = 0
@@ -110,7 +128,8 @@ class ExpertStore:
                 experts = tensor.shape[0] if len(tensor.shape) == 3 else 1
                 file = self._contents.watches.index(tensor.watch)
                 offset = tensor.watch.checked_mapping().offset_of(tensor.packed)
-                yield TensorLayout(file, offset, tensor.nbytes // experts, experts, first)
+                if not self._used or offset in self._used[file]:
+                    yield TensorLayout(file, offset, tensor.nbytes // experts, experts, first)
 
     def _check_limit(self, limit: int) -> None:
         if sys.platform == "win32":

@@ -38,6 +38,7 @@ cdef class ExpertCache:
     cdef Stack* stacks
     cdef dict positions  # of layers, by index
     cdef list owners  # of what the structs point to
+    cdef object __weakref__
 
     def __cinit__(self, list files not None, list layers not None, uint8_t[::1] arena):
         self.owners = [files, layers, arena]

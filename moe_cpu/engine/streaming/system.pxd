@@ -38,6 +38,7 @@ cdef extern from * nogil:
     """
     enum:
         MADV_DONTNEED
+        MADV_NORMAL
         MADV_WILLNEED
         POSIX_FADV_DONTNEED
     Py_ssize_t pread(int descriptor, void* buffer, size_t size, int64_t offset)

@@ -83,3 +83,8 @@ def unmap_pages(size_t address, size_t size):
     if first < end:
         with nogil:
             madvise(<void*>(first * page_size), (end - first) * page_size, MADV_DONTNEED)
+
+
+def restore_readahead(size_t address, size_t size):
+    """Of a whole mapping, whatever it was advised before."""
+    madvise(<void*>address, size, MADV_NORMAL)

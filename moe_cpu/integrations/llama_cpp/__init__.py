@@ -2,12 +2,13 @@
 
 import ctypes
 import os
-import sys
 import threading
 from typing import NamedTuple
 
 from moe_cpu.engine.settings import Settings, integer, switch
+from moe_cpu.integrations.llama_cpp.messages import say
 from moe_cpu.kernels import supported_types
+from moe_cpu.models.budget import memory_limit
 from moe_cpu.threads.team import THREAD_LIMIT
 lazy import moe_cpu.integrations.llama_cpp.backend as backend
 lazy import moe_cpu.integrations.llama_cpp.ggml as ggml
@@ -26,16 +27,13 @@ class Toggles(NamedTuple):
 
 
 def read_toggles(linear_prefetch: bool | None = None) -> Toggles:
+    memory_limit(None)  # a bad one is refused here, though each model reads it as it loads
     return Toggles(
         Settings.read(linear_prefetch=linear_prefetch),
         integer("threads", None, THREAD_LIMIT, 1, THREAD_LIMIT),
         switch("fuse", None, True),
         switch("attention", None, True),
     )
-
-
-def say(message: str) -> None:
-    print(f"moe_cpu: {message}", file=sys.stderr, flush=True)
 
 
 def install(library: ctypes.CDLL) -> int | None:

@@ -22,6 +22,7 @@ from moe_cpu.integrations.llama_cpp.experts cimport plan_experts
 from moe_cpu.integrations.llama_cpp.ggml cimport *
 from moe_cpu.integrations.llama_cpp.matmuls cimport *
 from moe_cpu.integrations.llama_cpp.profile cimport *
+from moe_cpu.integrations.llama_cpp.weights cimport *
 from moe_cpu.kernels.interface cimport Kernels
 from moe_cpu.kernels.tables cimport kernel_table
 from moe_cpu.threads.team cimport Loan, Team, free_team, join_loan, new_lent_team, new_lock
@@ -155,17 +156,21 @@ cdef bint make_room(Workspace* workspace, int count) noexcept nogil:
 cdef int plan_nodes(const Graph* graph, int first, Replacement* ours) noexcept nogil:
     """Returns the index after the nodes that `ours` replaces, or 0 if there are none."""
     cdef const Node* node = graph.nodes[first]
-    cdef int end = 0
+    cdef int index, end = 0
     ours.first, ours.is_one_matmul_id = node, False
     if operation_of(node) == MUL_MAT:
         return plan_matmuls(graph, first, settings.fuse, &ours.plan, &ours.window)
     if operation_of(node) == FLASH_ATTN_EXT and settings.attention:
         return first + 1 if plan_attention(node, &ours.plan, &ours.window) else 0
     if operation_of(node) == MUL_MAT_ID:
+        follow_experts(node.src[0])
         if settings.fuse:
             end = plan_experts(graph, first, &ours.plan, &ours.window)
         if end == 0 and plan_matmul_id(node, &ours.plan, &ours.window):
             ours.is_one_matmul_id, end = True, first + 1
+        for index in range(first + 1, end):  # a block's tensors may lie in two shards
+            if operation_of(graph.nodes[index]) == MUL_MAT_ID:
+                follow_experts(graph.nodes[index].src[0])
     return end
 
 
@@ -211,6 +216,7 @@ cdef int compute(Backend* backend, Graph* graph) noexcept nogil:
         status = ggml_backend.graph_compute(backend, graph)
         graph.nodes, graph.n_nodes = nodes, node_count
         if workspace.status != SUCCEEDED:
+            explain(workspace.status)
             status = GGML_ALLOC_FAILED if workspace.status == NO_MEMORY else GGML_FAILED
     if settings.profile:
         move_to_profile(&workspace.engine.stats)
@@ -237,7 +243,17 @@ cdef void* find_procedure(Registry* registry, const char* name) noexcept nogil:
     """Without extra buffer types, llama.cpp repacks nothing, and weights stay in their file."""
     if strcmp(name, "ggml_backend_dev_get_extra_bufts") == 0:
         return NULL
-    return ggml_registry.get_proc_address(registry, name)
+    cdef void* procedure = ggml_registry.get_proc_address(registry, name)
+    if strcmp(name, "ggml_backend_cpu_is_numa") == 0:
+        return <void*>wrap_is_numa(<IsNuma>procedure)
+    return procedure
+
+
+cdef void* buffer_from_mapping(
+    Device* device, void* start, size_t size, size_t largest
+) noexcept nogil:
+    on_weights_mapped()
+    return ggml_cpu.buffer_from_host_ptr(device, start, size, largest)
 
 
 cdef char blas_supports(Device* device, const Node* node) noexcept nogil:
@@ -278,6 +294,7 @@ def install(toggles):
     except BaseException:
         build.cpu[0], build.cpu.reg[0] = ggml_cpu, ggml_registry
         raise
+    build.cpu.buffer_from_host_ptr = buffer_from_mapping
     if build.blas != NULL and sys.platform != "darwin":  # Apple's BLAS has a matrix unit of its own
         ggml_blas = build.blas[0]
         build.blas.supports_op = blas_supports

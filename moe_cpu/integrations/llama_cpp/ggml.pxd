@@ -68,7 +68,8 @@ ctypedef struct Backend:  # ggml_backend
 ctypedef struct Device:  # ggml_backend_device
     void* before_init[5]
     Backend* (*init_backend)(Device*, const char* parameters) noexcept nogil
-    void* before_supports[3]
+    void* buffer_types[2]
+    void* (*buffer_from_host_ptr)(Device*, void* start, size_t size, size_t largest) noexcept nogil
     char (*supports_op)(Device*, const Node*) noexcept nogil
     void* after_supports[5]
     Registry* reg

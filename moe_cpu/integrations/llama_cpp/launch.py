@@ -13,8 +13,9 @@ from typing import NoReturn
 
 from moe_cpu.engine.settings import switch
 from moe_cpu.errors import printable
-from moe_cpu.integrations.llama_cpp import read_toggles, say
+from moe_cpu.integrations.llama_cpp import read_toggles
 from moe_cpu.integrations.llama_cpp.interpreter import python_variables
+from moe_cpu.integrations.llama_cpp.messages import say
 
 MARKER = "MOE_CPU_EXEC_MARKER"  # names a file that the loader deletes
 PATIENCE_SECONDS = 15
