@@ -12,6 +12,9 @@
 static llama_token tokens[8192];
 static int count, calls_until_cancelled;
 
+/* These lie where a Python executable expects its own, and must come through unharmed. */
+static __thread volatile long locals[8] = {1, 2, 3, 4, 5, 6, 7, 8};
+
 static void quiet(enum ggml_log_level level, const char *text, void *data) {
     if (getenv("VERBOSE")) fputs(text, stderr);
 }
@@ -85,5 +88,7 @@ int main(int argc, char **argv) {
         else if (fork()) wait(NULL);
         else exit(decode(argv[i], argv[i + 1]));
     }
+    for (int i = 0; i < 8; i++)
+        if (locals[i] != i + 1) return 1;
     return 0;
 }

@@ -111,7 +111,7 @@ cdef void read_and_report(Cache* cache, Entry* entry) noexcept nogil:
     pthread_cond_broadcast(&cache.has_changed)
 
 
-cdef void* serve(void* context) noexcept nogil:
+cdef void* read_queued(void* context) noexcept nogil:
     cdef Cache* cache = <Cache*>context
     cdef Entry* entry
     lock_caches()
@@ -146,7 +146,7 @@ cdef void adopt(Cache* cache) noexcept nogil:
 cdef bint start_readers(Cache* cache) noexcept nogil:
     adopt(cache)
     while cache.reader_count < READERS:
-        if pthread_create(&cache.readers[cache.reader_count], NULL, serve, cache):
+        if pthread_create(&cache.readers[cache.reader_count], NULL, read_queued, cache):
             break
         cache.reader_count += 1
     return cache.reader_count > 0

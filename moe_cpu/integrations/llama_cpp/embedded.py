@@ -4,6 +4,7 @@ import ctypes
 import os
 
 from moe_cpu.integrations.llama_cpp import install
+from moe_cpu.integrations.llama_cpp.weights import enter_python_through
 
 
 def _library_at(address: int) -> ctypes.CDLL:
@@ -15,6 +16,8 @@ def _library_at(address: int) -> ctypes.CDLL:
         return ctypes.CDLL(None)
 
 
-def start(caller: int, registry: int) -> None:
+def start(caller: int, registry: int, python_entry: int) -> None:
     """`caller` lies in a library that links ggml. `registry` is where the answer goes."""
+    if python_entry:
+        enter_python_through(python_entry)
     ctypes.c_void_p.from_address(registry).value = install(_library_at(caller))

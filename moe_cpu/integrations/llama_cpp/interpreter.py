@@ -5,7 +5,7 @@ executable with the interpreter linked in. On x86-64 Linux the loader can load a
 the flag is cleared that marks it as an executable. Such code expects its thread-local variables
 right below the thread pointer, where the host's own lie. So Python gets a thread that runs no code
 of the host's, and the loader is preloaded, which keeps the C library's variables out of the way.
-Python does nothing once the backend is installed.
+When a thread of the host's calls Python later, to set up streaming, the loader swaps those bytes.
 """
 
 import os

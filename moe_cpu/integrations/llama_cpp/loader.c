@@ -22,24 +22,48 @@ static void *registry; /* set by Python once the backend is installed */
 #include <sys/sendfile.h>
 
 static __thread char room[4096]; /* for the executable's thread-local variables */
+static char fresh_locals[sizeof room];
+static size_t locals_offset;
+
+static char *locals(void) { return (char *)__builtin_thread_pointer() - locals_offset; }
+static void put_hosts_aside(char *hosts) {
+    memcpy(hosts, locals(), locals_offset);
+    memcpy(locals(), fresh_locals, locals_offset);
+}
+
+/* Python's code may run on a thread of the host's only inside this, or between the next two. */
+static void enter_python(void (*call)(void *), void *argument) {
+    char hosts[sizeof room];
+    put_hosts_aside(hosts);
+    call(argument);
+    memcpy(locals(), hosts, locals_offset);
+}
+static char hosts_at_exit[sizeof room];
+static void before_pythons_exit_handlers(void) { put_hosts_aside(hosts_at_exit); }
+static void after_pythons_exit_handlers(void) { memcpy(locals(), hosts_at_exit, locals_offset); }
 
 static void *open_executable(const char *path, const char *image) {
-    size_t size, flags_at, flags, locals_at, locals_size, locals_offset;
+    size_t size, flags_at, flags, locals_at, locals_size;
     char name[32], *thread = __builtin_thread_pointer();
     struct link_map *map;
     sscanf(image, "%zu %zu %zu %zu %zu %zu", &size, &flags_at, &flags, &locals_at, &locals_size, &locals_offset);
+    if (locals_offset > sizeof room) return NULL;
     if ((size_t)(thread - room) < locals_offset || thread - room > 1 << 20) return NULL; /* not preloaded */
     int source = open(path, O_RDONLY | O_CLOEXEC), copy = memfd_create("python", MFD_CLOEXEC);
     int copied = sendfile(copy, source, NULL, size) == (ssize_t)size && pwrite(copy, &flags, 8, flags_at) == 8;
     close(source);
     snprintf(name, sizeof name, "/proc/self/fd/%d", copy);
+    atexit(after_pythons_exit_handlers);
     void *python = copied ? dlopen(name, RTLD_NOW | RTLD_GLOBAL) : NULL;
+    atexit(before_pythons_exit_handlers);
     if (!python || dlinfo(python, RTLD_DI_LINKMAP, &map)) return NULL;
-    memcpy(memset(thread - locals_offset, 0, locals_offset), (char *)map->l_addr + locals_at, locals_size);
+    memcpy(fresh_locals, (char *)map->l_addr + locals_at, locals_size);
+    memcpy(locals(), fresh_locals, locals_offset);
     return python;
 }
 #else
 #define open_executable(path, image) NULL
+#define enter_python NULL
 #endif
 
 static void *run_python(void *caller) {
@@ -54,7 +78,7 @@ static void *run_python(void *caller) {
         fprintf(stderr, "moe_cpu: not active, so llama.cpp runs unchanged: Python did not start from %s\n", path);
         return NULL;
     }
-    snprintf(call, sizeof call, "start(%zu, %zu)", (size_t)caller, (size_t)&registry);
+    snprintf(call, sizeof call, "start(%zu, %zu, %zu)", (size_t)caller, (size_t)&registry, *image ? (size_t)enter_python : 0);
     if (!CALL(int, PyRun_SimpleString, (const char *))(getenv("MOE_CPU_EXEC_SOURCE")))
         CALL(int, PyRun_SimpleString, (const char *))(call);
     return CALL(void *, PyEval_SaveThread, (void))();
