@@ -21,7 +21,8 @@ def test_a_program_that_never_loads_us_runs_unchanged_after_one_line():
 
 
 def test_signals_reach_the_program_with_their_default_actions():
-    assert "SigIgn:\t0000000000000000" in run("grep", "SigIgn", "/proc/self/status").stdout
+    ours, alone = (run("grep", "SigIgn", "/proc/self/status", ours=on) for on in (True, False))
+    assert ours.stdout == alone.stdout != ""
     command = [sys.executable, "-m", "moe_cpu", "exec", "sh", "-c", "echo; exec sleep 100"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=ROOT) as process:
         process.stdout.readline()
