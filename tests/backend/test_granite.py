@@ -25,18 +25,18 @@ pytestmark = pytest.mark.real
 THREADS = str(moe_cpu.default_pool().threads)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def path():
     return granite.gguf_path("Q4_K_M")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def tokens(path):
     text = " ".join(" ".join(topics[name].split()) for name in ("objects", "execmodel", "types"))
     return llama_cpp.Llama(str(path), vocab_only=True, verbose=False).tokenize(text.encode())[:4096]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def stock_loss(path, tokens, tmp_path_factory):
     """From llama-cpp-python's build, since conda-forge's would take ten minutes without us."""
     decode = decoder(find_build(3), tmp_path_factory.mktemp("stock"))

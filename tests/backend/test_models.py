@@ -15,13 +15,13 @@ CLOSE = 1e-2  # ggml's GELU, and its attention in API 2, round to float16
 PROFILE = {"MOE_CPU_PROFILE": "1"}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def every_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     return [llama_models.write_model(folder / f"{a}.gguf", a) for a in llama_models.VERIFIED]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def model(tmp_path_factory):
     return llama_models.write_model(tmp_path_factory.mktemp("model") / "a.gguf", "qwen3moe")
 
