@@ -3,7 +3,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 root=$PWD
 work=$root/.ci/work
-best_isa=$(python -c "import moe_cpu; print(moe_cpu.available_isas()[0])")
+best_isa=${BEST_ISA:-$(python -c "import moe_cpu; print(moe_cpu.available_isas()[0])")}
 
 # The scripts run while pip installs into the main environment, so they have one of their own.
 if [ ! -d "$work/env" ]; then

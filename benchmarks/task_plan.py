@@ -32,6 +32,8 @@ def longest_share(step: str, units: int, least_claim: int, workers: int) -> floa
 inputs = np.random.default_rng(0).standard_normal((CALLS, SHAPE.hidden), np.float32)
 with moe_cpu.ExpertPool(1) as pool, demo_model("Q2_0", SHAPE, 1, pool) as model:
     model.prefetch()
+    model.layers[0](inputs)  # the first use of an expert costs more
+    pool.stats(reset=True)
     for x in inputs:
         model.layers[0](x.copy())  # cached, as the operation before would leave it
     seconds = {step: total / CALLS for step, total in pool.stats()["seconds"].items() if total}

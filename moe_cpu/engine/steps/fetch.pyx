@@ -19,6 +19,10 @@ from moe_cpu.engine.streaming.readers cimport *
 from moe_cpu.engine.streaming.system cimport pthread_cond_broadcast
 from moe_cpu.engine.streaming.views cimport Place, bytes_not_paged_in, locate, start_paging_in
 
+
+cdef extern from * nogil:
+    void __builtin_prefetch(const void*)
+
 cdef enum:
     # A window holds this much of what it has had read: enough to keep a disk busy.
     MOST_HELD_BYTES = 128 << 20
@@ -88,6 +92,7 @@ cdef Entry* find_entry(
         return NULL
     if fetch.cache == NULL:
         fetch.cache, fetch.stack = place.cache, place.stack
+    __builtin_prefetch(place.stack.entries + expert)  # the weights have pushed it out of the cache
     return place.stack.entries + expert
 
 
