@@ -1,11 +1,22 @@
 # What a decoder calls to emit the spans of a block, and the kernels that are made of a decoder.
 
+# A span whose sums are complete, and not yet in the totals.
+ctypedef struct SummedSpan:
+    words sums[MOST_HELD]  # by token
+    const uint32_t* fields[MOST_HELD]
+    floats scale
+    floats minimum
+
+cdef uint32_t EMPTY_FIELDS[SPAN_FIELDS]  # of a span that adds nothing
+
 # The state of the rows being decoded.
 ctypedef struct Progress:
     size_t done  # words of the unpacked spans
     bint untransposed  # whether load_codes has left the codes so
     words codes[8]  # of the span being emitted
-    words sums[MOST_HELD]  # of that span, by token
+    words sums[8]  # of that span, by token, or by row if untransposed
+    words first_halves[2]  # of those sums
+    SummedSpan previous
     floats totals[MOST_HELD]
     floats row_scale  # from the rows' headers, in the formats that have one
 
@@ -47,37 +58,68 @@ cdef inline int fourfold_words(Coding coding) noexcept nogil:
     return 4 if coding.order >= PLANES_OF_4 else 0
 
 
-cdef inline void sum_codes(Sink sink, int first_token, int tokens) noexcept nogil:
+cdef inline bint is_paced(Sink sink) noexcept nogil:
+    """Whether the kernel fixes the order of its steps, which pays where registers are few.
+
+    A span then joins the totals halfway through the next one, so that the CPU has other work during
+    that long chain of float steps. One token of short spans with minimums would have more to hold
+    over than to do meanwhile.
+    """
+    cdef bint is_mostly_scales = sink.coding.span == 16 and sink.coding.has_minimum
+    return FEW_REGISTERS and sink.most_tokens > is_mostly_scales
+
+
+cdef inline void multiply_word(Sink sink, int k, int first_token, int tokens) noexcept nogil:
     cdef Arithmetic how = sink.arithmetic
     cdef Progress* state = sink.progress
     cdef bint halved = sink.most_tokens <= 2 and how.length == 8 and DOT_MODES == 1
+    cdef int t
     if leaves_untransposed(sink) and state.untransposed:
-        state.sums[0] = untransposed_sum(how, state.codes, sink.x[0])
-    else:
-        span_sums(
-            how, fourfold_words(sink.coding), halved, 1, tokens,
-            state.codes, sink.x + first_token, 0, state.sums + first_token,
+        add_untransposed_word(how, k, state.codes[k], sink.x[0], state.sums)
+        return
+    for t in range(first_token, first_token + tokens):
+        add_word(
+            how, fourfold_words(sink.coding), 1, k, state.codes[k], sink.x[t], state.sums + t,
+            state.first_halves + t if halved else NULL,
         )
+        if is_paced(sink):
+            finished(as_floats(state.sums[t]))
 
 
-cdef inline int tokens_at_once(Sink sink) noexcept nogil:
-    """Those whose sums are made side by side. The others follow in turn, in fewer registers."""
-    return sink.fewest_tokens if HOLDS_TOTALS or sink.most_tokens <= 2 else 0
+cdef inline void multiply_words(Sink sink, int first_token, int tokens) noexcept nogil:
+    cdef int k
+    for k in range(sink.arithmetic.length):
+        multiply_word(sink, k, first_token, tokens)
 
 
-cdef inline void emit_codes(Sink sink, const words* codes) noexcept nogil:
-    """Takes the codes of the block's next span. emit_scales must follow.
+cdef inline void add_previous_span(Sink sink) noexcept nogil:
+    cdef Progress* state = sink.progress
+    cdef SummedSpan* span = &state.previous
+    cdef int t
+    for t in range(sink.most_tokens):
+        state.totals[t] = finished(add_span(
+            sink.arithmetic, state.totals[t], span.sums[t], span.fields[t], span.scale, span.minimum
+        ))
 
-    A decoder that computes the span's scales between the two needs fewer registers.
+
+cdef inline void emit_word(Sink sink, int k, words codes) noexcept nogil:
+    """Takes word k of the codes of the block's next span. emit_scales must follow the last.
+
+    A decoder needs the fewest registers if it emits each word as soon as it has it, and computes
+    the span's scales afterwards.
     """
     cdef Progress* state = sink.progress
-    cdef int k, fourfold = fourfold_words(sink.coding)
-    for k in range(sink.arithmetic.length):
-        if sink.most_tokens:
-            state.codes[k] = codes[k]
-        else:
-            sink.unpacked[state.done + k] = codes[k] >> 2 if k < fourfold else codes[k]
-    sum_codes(sink, 0, tokens_at_once(sink))
+    cdef int length = sink.arithmetic.length
+    if sink.most_tokens == 0:
+        sink.unpacked[state.done + k] = codes >> 2 if k < fourfold_words(sink.coding) else codes
+        return
+    state.codes[k] = codes
+    if FEW_REGISTERS:
+        multiply_word(sink, k, 0, sink.most_tokens)
+        if is_paced(sink) and k == length // 2:
+            add_previous_span(sink)
+    elif k == length - 1:
+        multiply_words(sink, 0, sink.fewest_tokens)
 
 
 cdef inline void emit_scales(Sink sink, floats scale, floats minimum) noexcept nogil:
@@ -90,15 +132,21 @@ cdef inline void emit_scales(Sink sink, floats scale, floats minimum) noexcept n
         if how.has_minimum:
             sink.unpacked[state.done + how.length + 1] = as_words(minimum)
         state.done += 2 * unpacked_words(how)  # a tile's two strips alternate
+    if is_paced(sink):
+        state.previous.scale = scale if how.is_float else finished(scale)
+        state.previous.minimum = finished(minimum) if how.has_minimum else minimum
     # A loop of unknown length here would keep GCC from unrolling the decoder's loops around it.
     for t in range(sink.most_tokens):
-        if t >= sink.fewest_tokens and t >= sink.tokens:
-            break
-        if t >= tokens_at_once(sink):
-            sum_codes(sink, t, 1)
-        state.totals[t] = finished(
-            add_span(how, state.totals[t], state.sums[t], sink.x[t] + how.length, scale, minimum)
-        )
+        if t >= sink.fewest_tokens:
+            if t >= sink.tokens:
+                break
+            multiply_words(sink, t, 1)
+        if is_paced(sink):
+            state.previous.sums[t], state.previous.fields[t] = state.sums[t], sink.x[t] + how.length
+        else:
+            state.totals[t] = finished(add_span(
+                how, state.totals[t], state.sums[t], sink.x[t] + how.length, scale, minimum
+            ))
         sink.x[t] += prepared_words(how)
         if sink.most_tokens > 4:  # or GCC shares their offsets, and spills those
             sink.x[t] = <const uint32_t*>opaque(<const uint8_t*>sink.x[t])
@@ -109,7 +157,9 @@ cdef inline void emit_with_minimum(
     Sink sink, const words* codes, floats scale, floats minimum
 ) noexcept nogil:
     """Takes the next span of the block."""
-    emit_codes(sink, codes)
+    cdef int k
+    for k in range(sink.arithmetic.length):
+        emit_word(sink, k, codes[k])
     emit_scales(sink, scale, minimum)
 
 
@@ -169,6 +219,8 @@ cdef inline void decode_blocks(
         state.done = 0
         for t in range(most_tokens):
             x[t], state.totals[t] = call.x[min(t, tokens - 1)], splat(0)
+            state.previous.sums[t], state.previous.fields[t] = splat_word(0), &EMPTY_FIELDS[0]
+        state.previous.scale = state.previous.minimum = splat(0)
         for _ in range(call.blocks):
             state.untransposed = False
             prefetch_before_block(&prefetcher, coding, most_tokens == 0, rows)
@@ -176,6 +228,10 @@ cdef inline void decode_blocks(
             # Or the compiler keeps a pointer for every lane and offset, and spills them all.
             rows.stride = <size_t>opaque(<uint8_t*>rows.stride)
             rows.start = opaque(rows.start + coding.block_bytes)
+            if most_tokens == 1 and not FEW_REGISTERS and not has_small_blocks(coding):
+                x[0] = <const uint32_t*>opaque(<const uint8_t*>x[0])
+        if is_paced(sink):
+            add_previous_span(sink)
         for t in range(most_tokens):
             if t < tokens:
                 out[t] = state.totals[t]
@@ -203,11 +259,11 @@ cdef inline void run_format(const Call* call, Decoder decode, Coding coding) noe
         decode_blocks(call, decode, coding, 1, 1)
     elif call.operation == 2:
         decode_blocks(call, decode, coding, 2, 2)
-    elif MOST_HELD <= 4 or not has_small_blocks(coding):
+    elif not has_small_blocks(coding) or (MOST_HELD <= 4 and not FEW_REGISTERS):
         decode_blocks(call, decode, coding, 3, held_tokens(coding))
     elif call.operation == 3:
         decode_blocks(call, decode, coding, 3, 3)
-    elif call.operation == 4:
+    elif call.operation == 4 or MOST_HELD == 4:
         decode_blocks(call, decode, coding, 4, 4)
     else:
         decode_blocks(call, decode, coding, 5, MOST_HELD)

@@ -61,73 +61,61 @@ cdef inline floats splat_bits(uint32_t value) noexcept nogil:
 
 # Every product on every path is an exact integer sum and then add_span, in which each lane takes
 # the same float steps in the same order at any vector width. That is why the bits never differ.
-cdef inline void span_sums(
-    Arithmetic how, int fourfold, bint halved, int strips, int tokens,
-    const words* spans, const uint32_t** x, size_t done, words* sums,
+cdef inline void add_word(
+    Arithmetic how, int fourfold, int strips, int k, words codes, const uint32_t* token,
+    words* sum, words* first_half,
 ) noexcept nogil:
-    """sums[t * strips + s] = the codes of span s times token t.
+    """Adds word k of a span's codes, times a token, to `sum`. Word 0 begins it.
 
-    The first `fourfold` words hold four times their codes. One sum or two may be `halved`: made
-    in two halves, which hides dot4's latency.
+    The first `fourfold` words hold four times their codes. With room for a `first_half`, the sum
+    is made in two halves, which hides dot4's latency.
     """
-    cdef const uint32_t* token
-    cdef const uint32_t* fields
-    cdef words codes
-    cdef words early[2]
-    cdef int k, i
-    for k in range(how.length):
-        for i in range(tokens * strips):
-            codes = spans[i % strips * unpacked_words(how) + k]
-            token = x[i // strips] + done
-            fields = token + how.length
-            if how.is_float:
-                sums[i] = as_words(
-                    fused(as_floats(codes), splat_bits(token[k]), as_floats(sums[i])) if k
-                    else as_floats(codes) * splat_bits(token[k])
-                )
-                continue
-            if k == 0:
-                sums[i] = dot_begin(how.mode, 0 if fourfold else fields[BIAS], fields[PAIR_BIAS])
-            elif halved and k == 4:
-                early[i] = shift_signed(sums[i], 2) if fourfold else sums[i]
-                sums[i] = splat_word(fields[BIAS] if fourfold else 0)
-            elif k == fourfold:
-                sums[i] = dot_quarter(sums[i], fields[BIAS])
-            if dot_opposes(how.mode):
-                codes ^= splat_word(fields[SPAN_FIELDS + k])
-            sums[i] = dot4(how.mode, sums[i], codes, token, k, strips)
-            if halved and k == 7:
-                sums[i] += early[i]
+    cdef const uint32_t* fields = token + how.length
+    if how.is_float:
+        sum[0] = as_words(
+            fused(as_floats(codes), splat_bits(token[k]), as_floats(sum[0])) if k
+            else as_floats(codes) * splat_bits(token[k])
+        )
+        return
+    if k == 0:
+        sum[0] = dot_begin(how.mode, 0 if fourfold else fields[BIAS], fields[PAIR_BIAS])
+    elif first_half and k == 4:
+        first_half[0] = shift_signed(sum[0], 2) if fourfold else sum[0]
+        sum[0] = splat_word(fields[BIAS] if fourfold else 0)
+    elif k == fourfold:
+        sum[0] = dot_quarter(sum[0], fields[BIAS])
+    if dot_opposes(how.mode):
+        codes ^= splat_word(fields[SPAN_FIELDS + k])
+    sum[0] = dot4(how.mode, sum[0], codes, token, k, strips)
+    if first_half and k == 7:
+        sum[0] += first_half[0]
 
 
 cdef inline words add_neighbours(int mode, words first, words second) noexcept nogil:
     return dot_add(mode, even_words(first, second), odd_words(first, second))
 
 
-cdef inline words untransposed_sum(
-    Arithmetic how, const words* codes, const uint32_t* token
+cdef inline void add_untransposed_word(
+    Arithmetic how, int k, words codes, const uint32_t* token, words* sums
 ) noexcept nogil:
-    """What span_sums gives for one token, from codes as load_untransposed leaves them.
+    """add_word for codes as load_untransposed leaves them. Its sum ends in the first of four.
 
     The sums are exact, so adding across lanes at the end gives the same ones.
     """
     cdef const uint32_t* fields = token + how.length
-    cdef words pairs[2]
-    cdef words rows[2]
-    cdef words sum, some
-    cdef int pair, row, k
-    for pair in range(2):
-        for row in range(2):
-            for k in range(0, how.length, 4):
-                some = codes[k + 2 * pair + row]
-                if dot_opposes(how.mode):
-                    some ^= repeat_four(fields + SPAN_FIELDS + k)
-                rows[row] = dot_words(how.mode, k == 0, rows[row], some, repeat_four(token + k))
-        pairs[pair] = add_neighbours(how.mode, rows[0], rows[1])
-    sum = add_neighbours(how.mode, pairs[0], pairs[1])
-    if dot_begins_at_zero(how.mode):
-        return sum
-    return dot_add(how.mode, sum, dot_begin(how.mode, fields[BIAS], fields[PAIR_BIAS]))
+    cdef int row = k % 4
+    if dot_opposes(how.mode):
+        codes ^= repeat_four(fields + SPAN_FIELDS + k - row)
+    sums[row] = dot_words(how.mode, k < 4, sums[row], codes, repeat_four(token + k - row))
+    if k == how.length - 3:
+        sums[0] = add_neighbours(how.mode, sums[0], sums[1])
+    if k == how.length - 1:
+        sums[0] = add_neighbours(how.mode, sums[0], add_neighbours(how.mode, sums[2], sums[3]))
+        if not dot_begins_at_zero(how.mode):
+            sums[0] = dot_add(
+                how.mode, sums[0], dot_begin(how.mode, fields[BIAS], fields[PAIR_BIAS])
+            )
+    finished(as_floats(sums[0 if k in (how.length - 3, how.length - 1) else row]))
 
 
 cdef inline floats add_span(

@@ -8,6 +8,7 @@ cdef extern from * nogil:
         size_t stride
     enum:
         LANES
+        FEW_REGISTERS  # sixteen, which the kernels must take care not to spill
         TILE_TOKENS
         HOLDS_TOTALS  # whether a tile's totals fit in registers beside its sums
         MOST_HELD  # the most tokens that meet the weights while those are held in registers

@@ -41,9 +41,10 @@ OP const uint8_t *opaque(const uint8_t *p) {
     __asm__ volatile("" : "+r"(p));
     return p;
 }
-/* Makes the compiler compute `v` here, which frees its inputs' registers where there are only 16. */
+#define FEW_REGISTERS (LANES == 8)
+/* Makes the compiler compute `v` here, which frees its inputs' registers. */
 OP floats finished(floats v) {
-#if LANES == 8
+#if FEW_REGISTERS
     __asm__ volatile("" : : "x"(v));
 #endif
     return v;

@@ -73,8 +73,14 @@ cdef inline void tile_span(
     cdef floats scales[2]
     cdef floats minimums[2]
     cdef floats updated[2]
-    cdef int s, t
-    span_sums(how, 0, False, 2, tokens, spans, x, done, sums)
+    cdef int k, s, t
+    for k in range(how.length):
+        for t in range(tokens):
+            for s in range(2):
+                add_word(
+                    how, 0, 2, k, spans[s * unpacked_words(how) + k], x[t] + done,
+                    sums + 2 * t + s, NULL,
+                )
     # What a pair of totals needs is read before they are stored, as it might have changed then.
     for s in range(0 if how.is_float else 2):
         scales[s] = as_floats(spans[s * unpacked_words(how) + how.length])
