@@ -15,18 +15,35 @@ cdef extern from "eviction.h" nogil:
     void zero_uncached(char* start, size_t size)
 
 cdef enum:
-    # One token meets a Q4_K matrix, some rows at a time as in a layer.
+    # One token meets a matrix, some rows at a time as in a layer.
     WIDTH = 2048
-    ROWS = 2048
+    ROWS = 1024
     PRODUCT_ROWS = 256
     PREPARED_WORDS = WIDTH  # more than any ISA needs
 
+# Without VNNI, arithmetic bounds Q4_K, and only Q8_0 tells the two ways apart.
+TYPES = ("Q4_K", "Q8_0")
 ROUNDS = 9
 MOST_SECONDS = 0.02  # for an emulator, or a CPU without vectors
 
 
-cdef double time_from_memory(const Kernels* kernels, Product product, char* weights):
+cdef double time_from_memory(str type_name, bint linear, bytearray memory):
+    cdef const Kernels* kernels = kernel_table(available_isas()[0])
+    cdef Format format
+    cdef Product product
+    cdef uint32_t zeros[PREPARED_WORDS]
+    cdef const uint32_t* x = zeros
+    cdef float out[PRODUCT_ROWS]
+    find_format(kernels, type_name, &format)
+    memset(zeros, 0, sizeof(zeros))
+    memset(&product, 0, sizeof(product))
+    product.format, product.row_stride = &format, row_size(&format.coding, WIDTH)
+    product.row_count, product.width, product.out = PRODUCT_ROWS, WIDTH, &out[0]
+    product.x, product.tokens, product.path, product.linear = &x, 1, ONE_TOKEN, linear
+
     cdef size_t step = PRODUCT_ROWS * product.row_stride, size = ROWS * product.row_stride, at
+    cdef char* weights = memory
+    weights += -<size_t>weights % 64
     zero_uncached(weights, size)
     start = perf_counter()
     for at from 0 <= at < size by step:
@@ -38,28 +55,11 @@ cdef double time_from_memory(const Kernels* kernels, Product product, char* weig
 
 def time_both_ways():
     """Pairs of seconds: with a stream for each lane, and with one stream."""
-    cdef const Kernels* kernels = kernel_table(available_isas()[0])
-    cdef Format format
-    cdef Product streams, linear
-    cdef uint32_t zeros[PREPARED_WORDS]
-    cdef const uint32_t* x = zeros
-    cdef float out[PRODUCT_ROWS]
-    find_format(kernels, "Q4_K", &format)
-    memset(zeros, 0, sizeof(zeros))
-    memset(&streams, 0, sizeof(streams))
-    streams.format, streams.row_stride = &format, row_size(&format.coding, WIDTH)
-    streams.row_count, streams.width, streams.out = PRODUCT_ROWS, WIDTH, &out[0]
-    streams.x, streams.tokens, streams.path = &x, 1, ONE_TOKEN
-    linear = streams
-    linear.linear = True
-
-    memory = bytearray(ROWS * streams.row_stride + 64)
-    cdef char* weights = memory
-    weights += -<size_t>weights % 64
+    memory = bytearray(ROWS * WIDTH * 9 // 8)  # Q8_0 has 8.5 bits, and the rest is for aligning
     pairs, deadline = [], perf_counter() + MOST_SECONDS
     while len(pairs) < ROUNDS and not (pairs and perf_counter() > deadline):
-        first = time_from_memory(kernels, streams, weights)
-        pairs.append((first, time_from_memory(kernels, linear, weights)))
+        streams = sum([time_from_memory(name, False, memory) for name in TYPES])
+        pairs.append((streams, sum([time_from_memory(name, True, memory) for name in TYPES])))
     return pairs
 
 
