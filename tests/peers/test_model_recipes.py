@@ -107,6 +107,18 @@ def test_a_whole_matrix_trains_only_once_it_is_unpacked(qwen):
     assert model.lm_head.modules_to_save.default.weight.grad.any()
 
 
+def test_prompt_tuning_gets_the_float_models_gradient_with_an_unpacked_embedding(qwen):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    packed, gradients = from_pretrained(qwen[1]), []
+    packed.set_input_embeddings(packed.get_input_embeddings().unpacked())
+    for model in (packed, copy.deepcopy(qwen[0])):
+        torch.manual_seed(0)
+        tuned = peft.get_peft_model(model, config)
+        tuned(PROMPTS, labels=PROMPTS).loss.backward()
+        gradients.append(tuned.prompt_encoder.default.embedding.weight.grad)
+    assert error_of(*gradients) < 1e-4
+
+
 def test_a_router_that_is_unfrozen_gets_its_gradient(qwen):
     gradients = []
     for model in (copy.deepcopy(qwen[0]), from_pretrained(qwen[1])):
