@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -80,6 +81,14 @@ class Context:
             seconds.append(time.perf_counter() - begin)
         return seconds
 
+    def copy_from(self, other: Context) -> None:
+        """Takes over the tokens of another context of the same model, without computing them."""
+        size = llama_cpp.llama_state_seq_get_size(other.context, 0)
+        state = (ctypes.c_uint8 * size)()
+        llama_cpp.llama_state_seq_get_data(other.context, state, size, 0)
+        if not llama_cpp.llama_state_seq_set_data(self.context, state, size, 0):
+            raise ValueError("llama.cpp could not copy a context")
+
     def __enter__(self) -> Self:
         return self
 
@@ -91,10 +100,13 @@ class Context:
 def race_contexts(
     contexts: Mapping[str, Context], depth: int, rounds: int, cases: Iterable[Case] = CASES
 ) -> Speeds:
-    """Medians, from turns on the same tokens."""
+    """Medians, from turns on the same tokens. The last context fills the others to `depth`."""
     speeds: Speeds = {name: {} for name in contexts}
-    for context in contexts.values():
-        context.seconds(512, 1, depth, 0)  # reads the weights, and fills the context
+    *others, last = contexts.values()
+    last.seconds(512, 1, depth, 0)  # which also reads the weights
+    for context in others:
+        context.copy_from(last)
+        context.seconds(512, 1, depth, 0)
     for case in tqdm(cases, desc=" and ".join(contexts), leave=False):
         seconds: dict[str, list[float]] = {name: [] for name in contexts}
         for turn in range(1, rounds + 1):
@@ -128,19 +140,55 @@ def race_in_python(path: Path, threads: int, depth: int, rounds: int, together: 
     return speeds
 
 
+def _run(
+    program: str | Path, options: Mapping[str, object], variables: Mapping[str, str] | None = None
+) -> tuple[str, str]:
+    """Its output and its log. An option whose value is None is a flag."""
+    words = [str(word) for option in options.items() for word in option if word is not None]
+    process = subprocess.run([program, *words], env=variables, capture_output=True, check=False)
+    log = process.stderr.decode(errors="replace")
+    if process.returncode:
+        raise ValueError(f"{program} failed: {log.strip()[-300:]}")
+    return process.stdout.decode(errors="replace"), log
+
+
+def _llama_bench(
+    program: str | Path, options: Mapping[str, object], variables: Mapping[str, str] | None = None
+) -> tuple[dict[str, float], str]:
+    """Tokens per second by case, and the log."""
+    cases = {"-p": "4,512", "-n": 16, "-ngl": 0, "-o": "json"}
+    output, log = _run(program, {**options, **cases}, variables)
+    found = {max(1, test["n_prompt"]): test["avg_ts"] for test in json.loads(output)}
+    return {case.name: found[case.tokens] for case in CASES}, log
+
+
 def race_in_program(program: str, path: Path, threads: int, depth: int, rounds: int) -> Speeds:
-    """Through a llama-bench, whose tests are the same three cases."""
-    options = {"-m": path, "-t": threads, "-d": depth, "-r": rounds, "-p": "4,512", "-n": 16}
-    command = [program, "-o", "json", "-ngl", "0"]
-    command += [str(word) for option in options.items() for word in option]
+    """Through a llama-bench."""
+    options = {"-m": path, "-t": threads, "-d": depth, "-r": rounds}
     speeds: Speeds = {}
     for name, variables in tqdm({STOCK: None, OURS: launch.environment()}.items(), leave=False):
-        process = subprocess.run(command, env=variables, capture_output=True, check=False)
-        log = process.stderr.decode(errors="replace")
-        if process.returncode:
-            raise ValueError(f"{program} failed: {log.strip()[-300:]}")
+        speeds[name], log = _llama_bench(program, options, variables)
         if variables and "moe_cpu: active" not in log:
             raise ValueError(f"moe_cpu cannot run inside {program}; `moe-cpu exec` says why")
-        found = {max(1, test["n_prompt"]): test["avg_ts"] for test in json.loads(process.stdout)}
-        speeds[name] = {case.name: found[case.tokens] for case in CASES}
+    return speeds
+
+
+def time_ik(
+    programs: Path, path: Path, threads: int, depths: Sequence[int], rounds: int, repack: bool
+) -> dict[int, dict[str, float]]:
+    """Tokens per second of ik_llama.cpp, by depth and case. Depths are multiples of 512.
+
+    Its llama-bench cannot start at a depth. Its llama-sweep-bench can, but has no case of 4 tokens.
+    """
+    options = {"-m": path, "-t": threads}
+    speeds = {}
+    if max(depths):
+        sweep = {"-c": max(depths) + 512, "-ub": 512, "-n": 32, "--output-format": "jsonl"}
+        sweep |= {"--sweep-stride": math.gcd(*depths) // 512} | ({"-rtr": None} if repack else {})
+        output, _ = _run(programs / "llama-sweep-bench", options | sweep)
+        for row in map(json.loads, output.strip().splitlines()):
+            speeds[row["n_kv"]] = {CASES[0].name: row["speed_tg"], CASES[-1].name: row["speed_pp"]}
+    speeds[0], _ = _llama_bench(
+        programs / "llama-bench", options | {"-r": rounds, "-rtr": int(repack)}
+    )
     return speeds
