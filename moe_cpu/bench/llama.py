@@ -7,6 +7,7 @@ import math
 import os
 import statistics
 import subprocess
+import tempfile
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -180,13 +181,14 @@ def time_ik(
 
     Its llama-bench cannot start at a depth. Its llama-sweep-bench can, but has no case of 4 tokens.
     """
-    options = {"-m": path, "-t": threads}
+    programs, options = programs.absolute(), {"-m": path.absolute(), "-t": threads}
     speeds = {}
     if max(depths):
         sweep = {"-c": max(depths) + 512, "-ub": 512, "-n": 32, "--output-format": "jsonl"}
         sweep |= {"--sweep-stride": math.gcd(*depths) // 512} | ({"-rtr": None} if repack else {})
-        output, _ = _run(programs / "llama-sweep-bench", options | sweep)
-        for row in map(json.loads, output.strip().splitlines()):
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):  # for its llama.log
+            _, log = _run(programs / "llama-sweep-bench", options | sweep)
+        for row in (json.loads(line) for line in log.splitlines() if line.startswith('{"n_kv')):
             speeds[row["n_kv"]] = {CASES[0].name: row["speed_tg"], CASES[-1].name: row["speed_pp"]}
     speeds[0], _ = _llama_bench(
         programs / "llama-bench", options | {"-r": rounds, "-rtr": int(repack)}
