@@ -14,7 +14,7 @@ ctypedef struct Progress:
     size_t done  # words of the unpacked spans
     bint untransposed  # whether load_codes has left the codes so
     words codes[8]  # of the span being emitted
-    words sums[8]  # of that span, by token, or by row if untransposed
+    words sums[MOST_HELD]  # of that span, by token, or by row if untransposed
     words first_halves[2]  # of those sums
     SummedSpan previous
     floats totals[MOST_HELD]
@@ -65,8 +65,9 @@ cdef inline bint is_paced(Sink sink) noexcept nogil:
     that long chain of float steps. One token of short spans with minimums would have more to hold
     over than to do meanwhile.
     """
-    cdef bint is_mostly_scales = sink.coding.span == 16 and sink.coding.has_minimum
-    return FEW_REGISTERS and sink.most_tokens > is_mostly_scales
+    if sink.most_tokens == 1 and sink.coding.span == 16 and sink.coding.has_minimum:
+        return False
+    return FEW_REGISTERS and sink.most_tokens > 0
 
 
 cdef inline void multiply_word(Sink sink, int k, int first_token, int tokens) noexcept nogil:

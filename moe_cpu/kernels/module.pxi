@@ -34,6 +34,7 @@ cdef extern from *:
 
 require_at_compile_time(TILE_TOKENS <= 6)  # the sizes that `tiles` has a branch for
 require_at_compile_time(DOT_MODES <= 6)  # likewise in multiply_slice
+require_at_compile_time(MOST_HELD >= 4)  # add_untransposed_word takes four of a span's sums
 require_at_compile_time(LANES <= MAX_RUN)  # store_square reads LANES rows of totals
 require_at_compile_time(<int>GROUP_ROOM % LANES == 0)  # join_lanes reads whole squares
 
